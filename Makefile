@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+READY := .venv/.ready
+QUARTO := $(CURDIR)/.venv/quarto
+export PATH := $(BIN):$(PATH)
+
+.PHONY: demo setup test lint export readme
+
+demo: $(READY)  ## Train DFP on the built-in digits
+	$(BIN)/dfp-train
+
+setup: $(READY)  ## Make the development environment in .venv
+
+$(READY): settings.ini constraints.txt pyproject.toml setup.py
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	ln -sf nbdev-test $(BIN)/nbdev_test
+	touch $@
+
+test: $(READY)  ## Run the notebooks, then the tests
+	OMP_NUM_THREADS=1 $(BIN)/nbdev_test --n-workers 2
+	$(BIN)/pytest -q
+
+lint: $(READY)  ## ruff on everything, mypy on the package
+	$(BIN)/ruff check
+	$(BIN)/mypy
+
+export: $(READY)  ## Write dfp_nb/ from the notebooks
+	$(BIN)/nbdev-clean
+	$(BIN)/nbdev-export
+
+# Without Quarto on PATH, nbdev would try to download it; conda-forge's is used instead.
+readme: $(READY)  ## Write README.md from nbs/index.ipynb
+	@if command -v quarto >/dev/null; then $(BIN)/nbdev-readme; \
+	elif command -v micromamba >/dev/null; then \
+	  test -x $(QUARTO)/bin/quarto || micromamba create --quiet --yes -p $(QUARTO) -c conda-forge quarto; \
+	  micromamba run -p $(QUARTO) $(BIN)/nbdev-readme; \
+	else echo 'The README needs Quarto. Install it, or install micromamba.' >&2; exit 1; fi

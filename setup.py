@@ -1,0 +1,18 @@
+"""Hand the metadata in settings.ini to setuptools."""
+from configparser import ConfigParser
+
+from setuptools import setup
+
+parser = ConfigParser()
+parser.read('settings.ini', encoding='utf-8')
+settings = parser['DEFAULT']
+
+setup(
+    author=settings['author'],
+    license=settings['license'],
+    keywords=settings['keywords'].split(),
+    python_requires=settings['python_requires'],
+    install_requires=settings['requirements'].split(),
+    extras_require={'dev': settings['dev_requirements'].split()},
+    entry_points={'console_scripts': settings['console_scripts'].split(), 'nbdev': ['dfp_nb=dfp_nb._modidx:d']},
+)

@@ -1,0 +1,166 @@
+"""A run is never lost, and never misreported."""
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+from conftest import TINY, tiny, weights
+from PIL import Image, ImageOps
+
+from dfp_nb.callbacks import Method
+from dfp_nb.core import UserError
+from dfp_nb.predict import load_model
+from dfp_nb.runs import Run
+
+FIXTURES = Path(__file__).parent / 'fixtures'
+
+
+def contents(run):
+    return {path.name: path.read_bytes() for path in run.path.glob('[!.]*')}
+
+
+def test_the_saved_model_is_the_selected_checkpoint(folder):
+    run = tiny(folder, steps=12, set='score_test=every')
+    best = max(run.results, key=lambda result: result['val_acc'])
+    assert [result['step'] for result in run.results] == [2, 4, 6, 8, 10, 12]
+    assert (run.summary['step'], run.summary['val_acc']) == (best['step'], best['val_acc'])
+    assert weights(run) == weights(tiny(folder, 'short', steps=best['step'], set='warmup=3'))
+    right = [Path(path).parent.name == label for path, label, _ in load_model(run).predict(folder / 'stamp')]
+    assert sum(right) / len(right) == pytest.approx(run.summary['test_acc']['stamp'])
+    assert sorted(contents(run)) == ['config.json', 'model.safetensors', 'results.jsonl', 'summary.json']
+
+
+@pytest.mark.parametrize('arch, recipe', [('resnet10t', 'paper'), ('test_vit', 'default')])
+def test_the_weights_load_into_plain_timm(folder, arch, recipe):
+    run = tiny(folder, arch=arch, recipe=recipe, size=32, steps=2, set='pretrained=false')
+    tensors = run.tensors('model.safetensors')
+    timm.create_model(arch, **run.config['model']['arguments']).load_state_dict(tensors)
+    assert {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()} == {torch.float32}
+    assert run.config['methods']['dfp']['scale'] == {'paper': 'batch', 'default': 'relative'}[recipe]
+
+
+def test_the_test_domain_has_no_say(folder):
+    before = tiny(folder, 'before')
+    for path in folder.glob('stamp/*/*'):
+        ImageOps.invert(Image.open(path)).save(path)
+    for old, new in ('0', 'x'), ('1', '0'), ('x', '1'):
+        (folder / 'stamp' / old).rename(folder / 'stamp' / new)
+    after = tiny(folder, 'after')
+    assert weights(after) == weights(before) and after.results == before.results
+
+
+def test_several_test_domains_or_none(folder):
+    assert list(tiny(folder, 'two', test_domain='stamp,ink').summary['test_acc']) == ['ink', 'stamp']
+    deployed = tiny(folder, 'none', test_domain=None).summary
+    assert deployed['test_acc'] == {} and len(deployed['val_acc_by_domain']) == 4
+
+
+def test_the_seed_decides_and_workers_and_cache_do_not(folder):
+    first = weights(tiny(folder, 'first'))
+    assert weights(tiny(folder, 'workers', set='workers=2,cache_gb=0')) == first
+    assert weights(tiny(folder, 'seed', seed=1)) != first
+    method = torch.multiprocessing.get_start_method()
+    torch.multiprocessing.set_start_method('spawn', force=True)
+    try:
+        assert weights(tiny(folder, 'spawned', set='workers=1')) == first
+    finally:
+        torch.multiprocessing.set_start_method(method, force=True)
+
+
+def fail_at_write(monkeypatch, number):
+    "Fill the disk at the `number`th write from now."
+    real, calls = os.fsync, []
+
+    def fsync(descriptor):
+        calls.append(1)
+        if len(calls) == number:
+            raise OSError(28, 'No space left on device')
+        real(descriptor)
+
+    monkeypatch.setattr(os, 'fsync', fsync)
+
+
+@pytest.mark.parametrize('write', range(1, 10))
+def test_a_run_cut_at_any_write_ends_as_a_whole_one(folder, monkeypatch, write):
+    options = {'set': 'dfp.every=3,dfp.lr_mult=2'}
+    whole = tiny(folder, 'whole', **options)
+    fail_at_write(monkeypatch, write)
+    with pytest.raises(OSError, match='No space'):
+        tiny(folder, **options)
+    assert contents(tiny(folder, **options)) == contents(whole)
+
+
+@pytest.mark.parametrize('changes', ['freeze_bn=true', 'freeze_bn=false'])
+def test_resuming_with_batchnorm(folder, monkeypatch, changes):
+    options = {'arch': 'test_resnet', 'size': 32, 'steps': 4, 'set': f'pretrained=false,{changes}'}
+    whole = tiny(folder, 'whole', **options)
+    fail_at_write(monkeypatch, 4)
+    with pytest.raises(OSError, match='No space'):
+        tiny(folder, **options)
+    assert contents(tiny(folder, **options)) == contents(whole)
+
+
+def test_kill_9(folder):
+    options = TINY | {'steps': 60, 'eval_every': 10}
+    flags = [f'--{name.replace("_", "-")}={value}' for name, value in options.items()]
+    process = subprocess.Popen([Path(sys.executable).with_name('dfp-train'), folder, *flags, '--out', 'run'])
+    while not Run('run').has('results.jsonl') and process.poll() is None:
+        time.sleep(0.005)
+    process.kill()
+    assert process.wait() == -9 and not Run('run').has('summary.json')
+    assert contents(tiny(folder, **options)) == contents(tiny(folder, 'whole', **options))
+
+
+def test_a_folder_is_never_overwritten(folder, tmp_path):
+    run = tiny(folder)
+    before = contents(run)
+    assert contents(tiny(shutil.copytree(folder, tmp_path / 'moved'))) == before
+    with pytest.raises(UserError, match='dfp.eps was 0.03, now 0.1'):
+        tiny(folder, set='dfp.eps=0.1')
+    Image.new('RGB', (8, 8)).save(next(folder.glob('ink/0/*')))
+    with pytest.raises(UserError, match='images or labels differ'):
+        tiny(folder)
+    with pytest.raises(UserError, match='holds other files'):
+        tiny(folder, folder)
+    assert contents(run) == before and len(list(folder.iterdir())) == 4
+
+
+class Diverge(Method):
+    def __init__(self, at: int = 5):
+        super().__init__()
+        self.at = at
+
+    def objective(self, loss):
+        return loss * float('nan') if self.train_iter + 1 == self.at else loss
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_model(folder):
+    with pytest.raises(UserError, match='not finite at step 3'):
+        tiny(folder, method='test_runs:Diverge', set='diverge.at=3')
+    assert not Run('run').has('summary.json')
+    assert all(0 < confidence <= 1 for *_, confidence in load_model('run').predict(folder / 'ink'))
+
+
+def test_a_damaged_or_newer_run_is_refused(folder):
+    run = tiny(folder)
+    torch.save({'weight': torch.zeros(1)}, run.path / 'model.safetensors')
+    with pytest.raises(UserError, match='damaged'):
+        load_model(run)
+    run.write('config.json', run.config | {'format': 2})
+    with pytest.raises(UserError, match='Upgrade'):
+        load_model(run)
+
+
+def test_a_format_1_run_opens_whole():
+    run = Run(FIXTURES / 'run-format-1')
+    assert run.config['format'] == 1 and run.summary['step'] in [result['step'] for result in run.results]
+    expected = json.loads((FIXTURES / 'run-format-1.json').read_text())
+    [prediction] = load_model(run).predict(FIXTURES / 'digit.png')
+    assert prediction.label == expected['label']
+    assert prediction.confidence == pytest.approx(expected['confidence'], abs=0.02)
