@@ -23,11 +23,12 @@ from fastai.callback.core import Callback, CancelFitException
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from .averaging import WeightAverage
+from .averaging import SWAD, WeightAverage
 from .core import UserError
+from .inference import infer, inference_batch
 from .passes import Method, laid_out_like, optimiser_state, prefixed, under
 from .runs import Run
-from .speed import infer, inference_batch, pick_precision
+from .speed import pick_precision
 from .splits import DomainData
 
 # %% ../nbs/52_checkpoints.ipynb #08b9792a
@@ -38,7 +39,10 @@ class Scorer:
         self.data, self.config = data, config
 
     def _score(self, model: nn.Module, part: str) -> pd.DataFrame:
-        rows, preprocessing = self.data.part(part), self.config['preprocessing']
+        return pd.concat(self._score_domain(model, rows) for _, rows in self.data.part(part).groupby('domain'))
+
+    def _score_domain(self, model: nn.Module, rows: pd.DataFrame) -> pd.DataFrame:
+        preprocessing = self.config['preprocessing']
         index, count = rows.index.to_numpy(), inference_batch(preprocessing['size'])
         batches = (self.data.pixels[index[start:start + count]] for start in range(0, len(index), count))
         precision = pick_precision(self.config['settings']['precision'], next(model.parameters()).device)
@@ -163,6 +167,8 @@ class Checkpoints(Callback):
     def _save(self, step: int) -> None:
         result: dict[str, Any] = {'step': step, 'train_loss': float(np.mean(self.losses))}
         average = next((callback for callback in self.cbs if isinstance(callback, WeightAverage)), None)
+        if isinstance(average, SWAD):
+            average.end_segment(self.scorer.validation(self.model)['val_loss'])
         with average.applied() if average else nullcontext():
             result |= self.scorer.validation(self.model)
             if not math.isfinite(result['val_loss']):

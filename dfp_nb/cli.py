@@ -54,7 +54,7 @@ def train(argv: Sequence[str] | None = None) -> None:
     add('data', nargs='?', metavar='DATA', help='a folder of domain/class/image, a CSV or Parquet table of path, label '
                                                 'and domain, or the name of a data set (default: the built-in digits)')
     add('--test-domain', metavar='A[,B]', help='held out and scored; without it, your data trains on every domain')
-    add('--method', help='dfp (default), erm, another name from the method table, or your own module:Class')
+    add('--method', help='dfp (default), erm, mat, ldat, coral, ..., or your own module:Class; + combines them')
     add('--recipe', help='default or paper')
     add('--arch', metavar='NAME', help='a timm backbone, such as resnet18.tv_in1k (default: DINOv2 ViT-S/14)')
     add('--size', type=int, help='side of the images, in pixels')

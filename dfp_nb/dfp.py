@@ -89,8 +89,7 @@ class DFPCallback(SiteNoise):
         self.memory['hits'] = torch.zeros(2, device=self.xb[0].device)
 
     def _domain_logits(self) -> Tensor:
-        require(self.features is not None and self.features.shape[:-1] == self.domain.shape,
-                "The model's last linear layer must get one feature vector for each image. Pool before it.")
+        require(self.features is not None, 'No hook reached the model. If it is compiled, pass the plain model.')
         with torch.autocast(self.features.device.type, enabled=False):
             logits: Tensor = self.nets['head'](self.features)
         return logits

@@ -24,7 +24,7 @@ from torch import nn
 from tqdm import tqdm
 
 from . import __version__
-from .averaging import WeightAverage
+from .averaging import SWAD, WeightAverage
 from .callbacks import Row, find_methods
 from dfp_nb.checkpoints import (
     CHECKPOINT,
@@ -39,8 +39,9 @@ from dfp_nb.checkpoints import (
 )
 from .core import require, say
 from .data import loaders
-from .datasets import named
+from .datasets import data_name, named
 from .models import backbone_facts, create_model, model_arguments
+from .passes import check_combination
 from .recipes import Settings, for_data, resolve, split_changes
 from .runs import FORMAT, Run, as_json, identity
 from .speed import TunedLearner, pick_device
@@ -67,14 +68,16 @@ class Experiment:
                 f'{method} needs at least {least} source domains, and has only {", ".join(self.data.sources)}. '
                 'Use --method erm, or add a domain (root/domain/class/image).')
         self.settings = for_data(settings, recipe, self.data)
-        self.config = {'format': FORMAT, 'data': Path(data).absolute().name, 'method': '+'.join(rows),
-                       'recipe': recipe, 'seed': seed, 'settings': asdict(self.settings), 'methods': own,
-                       **_description(self.data, self.settings)}
+        self.config: dict[str, Any] = {
+            'format': FORMAT, 'data': data_name(data), 'method': '+'.join(rows), 'recipe': recipe, 'seed': seed,
+            'settings': asdict(self.settings), 'methods': own, **_description(self.data, self.settings)}
+        if any(getattr(callback, 'marginal', False) for callback in self.callbacks):
+            self.config['model']['marginal'] = True
 
     def default_folder(self) -> Path:
         "A folder under `runs` that only this configuration has."
         digest = hashlib.sha256(json.dumps(identity(as_json(self.config)), sort_keys=True).encode()).hexdigest()
-        name = '-'.join([Path(str(self.config['data'])).stem, *self.data.tests, str(self.config['method'])])
+        name = '-'.join([self.config['data'], *self.data.tests, self.config['method']])
         return Path('runs') / f'{re.sub(r"[^A-Za-z0-9_+]+", "-", name).strip("-")[:80]}-{digest[:8]}'
 
     def learner(self) -> TunedLearner:
@@ -86,14 +89,17 @@ class Experiment:
         dls = loaders(self.data, settings.bs, self.seed, settings.augmentation,
                       [Normalize.from_stats(facts['mean'], facts['std'], cuda=False)], settings.workers, self.device)
         adam = partial(torch.optim.Adam, weight_decay=settings.weight_decay, fused=self.device.type in ('cpu', 'cuda'))
-        average = [WeightAverage(settings.warmup or 0)] if settings.average == 'mean' else []
+        kind = SWAD if settings.average == 'swad' else WeightAverage
+        average = [] if settings.average == 'none' else [kind(settings.warmup or 0)]
         return TunedLearner(dls, model, settings.precision, bool(settings.freeze_bn), [*self.callbacks, *average],
                             loss_func=nn.CrossEntropyLoss(), opt_func=partial(OptimWrapper, opt=adam),
                             splitter=_backbone_and_head)
 
 # %% ../nbs/53_experiments.ipynb #84bbc121
 def _callbacks(rows: Mapping[str, Row], own: Mapping[str, Mapping[str, Any]]) -> list[Callback]:
-    return [row.callback(**own[name]) for name, row in rows.items() if row.callback]
+    callbacks = [row.callback(**own[name]) for name, row in rows.items() if row.callback]
+    check_combination(callbacks)
+    return callbacks
 
 
 def _backbone_and_head(model: Any) -> list[list[nn.Parameter]]:
@@ -109,8 +115,7 @@ def _description(data: DomainData, settings: Settings) -> dict[str, Any]:
             'model': {'arch': settings.arch, 'arguments': model_arguments(settings.arch, len(data.classes), size)},
             'preprocessing': {'size': size, 'mean': facts['mean'], 'std': facts['std'], 'levels': data.pixels.levels},
             'fingerprint': data.fingerprint, 'skipped': data.skipped,
-            'versions': {name: version(name) for name in ('torch', 'fastai', 'timm', 'pillow')} | {'dfp_nb': __version__}
-            }
+            'versions': {'dfp_nb': __version__} | {name: version(name) for name in ('torch', 'fastai', 'timm')}}
 
 # %% ../nbs/53_experiments.ipynb #878d3979
 def _fit(experiment: Experiment, learn: TunedLearner, run: Run) -> None:
@@ -144,7 +149,7 @@ def _finish(experiment: Experiment, model: nn.Module, run: Run) -> None:
 def train(
     data: str | Path = 'digits',  # a folder, a CSV or Parquet table, or the name of a data set
     test_domain: str | Sequence[str] | None = None,  # held out; without it, your data trains on every domain
-    method: str = 'dfp',  # a name from the method table, or `module:Class`
+    method: str = 'dfp',  # names from the method table or `module:Class`, joined by `+`
     recipe: str = 'default',  # or `paper`
     arch: str | None = None,  # a timm name
     size: int | None = None,  # side of the images, in pixels

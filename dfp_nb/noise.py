@@ -47,7 +47,7 @@ class Normals:
 # %% ../nbs/21_noise.ipynb #b69bec7c
 class SiteNoise(Method):
     "Adds noise with standard deviation `self.sigma_at(site)` to each site."
-    needs_features = True
+    needs_features, role = True, 'add noise'
     MEASURE_EVERY = 25
 
     def __init__(self, where: Where, sites: SiteChoice | Sequence[SiteChoice] | None):

@@ -37,12 +37,12 @@ class Settings:
     size: int | None = None  # 168 for the default backbone; else its own, up to 224
     bs: int = 8  # images from each source domain in a step
     steps: int | None = None  # 600 for 3,000 to 12,000 training images; doubled for four times as many
-    eval_every: int | None = None  # a tenth of the steps, and at least 100
+    eval_every: int | None = None  # a tenth of the steps, and at least 100; for SWAD, a twentieth
     lr: float | None = None  # of the backbone: 1e-5 for a transformer, 5e-5 for a CNN, 2e-3 without pretraining
     head_lr: float | Literal['lr'] | None = None  # of the last layer: 1e-3, or `lr` without pretraining
     weight_decay: float = 0.0
     warmup: int | None = None  # steps over which `lr` rises: 50, or a quarter of a shorter run
-    average: Literal['none', 'mean'] = 'mean'  # of the weights after the warm-up
+    average: Literal['none', 'mean', 'swad'] = 'mean'  # of the weights after the warm-up
     freeze_bn: bool | None = None  # if pretrained
     precision: Precision = 'auto'
     val_share: float = 0.2
@@ -157,5 +157,5 @@ def for_data(settings: Settings, recipe: str, data: DomainData) -> Settings:
     else:
         steps = int(600 * 2 ** max(-1, round(math.log(len(data.part('train')) / 6000, 4))))
     steps = settings.steps or steps
-    return _fill(settings, steps=steps, eval_every=max(100, steps // 10), warmup=min(50, steps // 4),
-                 levels=data.pixels.levels)
+    eval_every = max(1, steps // 20) if settings.average == 'swad' else max(100, steps // 10)
+    return _fill(settings, steps=steps, eval_every=eval_every, warmup=min(50, steps // 4), levels=data.pixels.levels)

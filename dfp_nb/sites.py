@@ -26,6 +26,7 @@ class Site:
     name: str
     module: nn.Module
     call: int
+    after_linear: bool = False  # then its channels are the last axis, and not the second
 
 
 _NOT_ELEMENTWISE = (nn.MultiheadAttention, nn.Softmax, nn.LogSoftmax, nn.Softmin, nn.Softmax2d)
@@ -64,16 +65,21 @@ def trace(model: nn.Module, inputs: Sequence[Tensor]) -> tuple[list[Site], nn.Li
     "The sites of `model` in forward order, and the linear layer that it calls last. No site comes after that."
     last_linear(model)
     names = {module: name for name, module in model.named_modules()
-             if is_activation(module) or isinstance(module, nn.Linear)}
+             if is_activation(module) or isinstance(module, nn.Linear | nn.Conv2d)}
     called: list[nn.Module] = []
     watch(model, inputs, names, lambda module, *_: called.append(module))
     linear = [(position, module) for position, module in enumerate(called) if isinstance(module, nn.Linear)]
     require(linear, 'The model never calls an nn.Linear layer, so it has no features to work on. End it with one.')
     (end, classifier), sites = linear[-1], []
     calls: Counter[nn.Module] = Counter()
-    for module in filter(is_activation, called[:end]):
-        sites.append(Site(names[module] + (f'#{calls[module] + 1}' if calls[module] else ''), module, calls[module]))
-        calls[module] += 1
+    after_linear = False
+    for module in called[:end]:
+        if is_activation(module):
+            name = names[module] + (f'#{calls[module] + 1}' if calls[module] else '')
+            sites.append(Site(name, module, calls[module], after_linear))
+            calls[module] += 1
+        else:
+            after_linear = isinstance(module, nn.Linear)
     return sites, classifier
 
 # %% ../nbs/11_sites.ipynb #e7b3bd13

@@ -4,11 +4,11 @@
 
 # %% auto #0
 __all__ = ['Precision', 'CHUNK_PIXELS', 'pick_device', 'pick_precision', 'autocast', 'channels_last', 'training_norms',
-           'chunk_slices', 'TunedLearner', 'infer', 'inference_batch']
+           'chunk_slices', 'TunedLearner']
 
 # %% ../nbs/13_speed.ipynb #09fb2963
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any, Literal
 
@@ -17,10 +17,9 @@ from fastai.callback.core import Callback, CancelBackwardException, CancelStepEx
 from fastai.learner import Learner
 from torch import Tensor, nn
 
-from .core import UserError, require
+from .core import UserError
 from .domains import DomainLabels
 from .folding import Folding, find_pairs
-from .sites import evaluating
 
 # %% ../nbs/13_speed.ipynb #c862b955
 Precision = Literal['auto', 'float32', 'bfloat16']
@@ -140,25 +139,3 @@ class TunedLearner(Learner):
         with autocast('float32', self.loss_grad.device):
             self.loss_grad = self.loss_grad * self.share
             self._with_events(self._backward, 'backward', CancelBackwardException)
-
-# %% ../nbs/13_speed.ipynb #610de50d
-def infer(model: nn.Module, batches: Iterable[Tensor], mean: Sequence[float], std: Sequence[float],
-          precision: Precision) -> Iterator[Tensor]:
-    "The float32 logits of each batch of bytes. `model` must not change until the last one."
-    device = next(model.parameters()).device
-    centre, spread = (torch.tensor(values, device=device).view(3, 1, 1) for values in (mean, std))
-    folding = None
-    for batch in batches:
-        x = channels_last(batch.to(device, non_blocking=True)).div(255).sub_(centre).div_(spread)
-        folding = folding or Folding(find_pairs(model, x))
-        with evaluating(model), folding.applied():
-            folding.hold()
-            with autocast(precision, device):
-                logits = torch.cat([model(x[rows]).float() for rows in chunk_slices(x)])
-        require(logits.ndim == 2, 'The model must give one score for each class.')
-        yield logits
-
-
-def inference_batch(size: int) -> int:
-    "How many images of `size` pixels to score at once."
-    return max(1, min(1024, 8 * CHUNK_PIXELS // size ** 2))

@@ -1,3 +1,4 @@
+import os
 import shutil
 import subprocess
 import sys
@@ -38,6 +39,23 @@ def tiny(data, out='run', **options):
 
 def weights(run):
     return (run.path / 'model.safetensors').read_bytes()
+
+
+def contents(run):
+    return {path.name: path.read_bytes() for path in run.path.glob('[!.]*')}
+
+
+def fail_at_write(monkeypatch, number):
+    "Fill the disk at the `number`th write from now."
+    real, calls = os.fsync, []
+
+    def fsync(descriptor):
+        calls.append(1)
+        if len(calls) == number:
+            raise OSError(28, 'No space left on device')
+        real(descriptor)
+
+    monkeypatch.setattr(os, 'fsync', fsync)
 
 
 def command(name, *arguments):

@@ -1,6 +1,5 @@
 """A run is never lost, and never misreported."""
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -10,7 +9,7 @@ from pathlib import Path
 import pytest
 import timm
 import torch
-from conftest import TINY, tiny, weights
+from conftest import TINY, contents, fail_at_write, tiny, weights
 from PIL import Image, ImageOps
 
 from dfp_nb.callbacks import Method
@@ -19,10 +18,6 @@ from dfp_nb.predict import load_model
 from dfp_nb.runs import Run
 
 FIXTURES = Path(__file__).parent / 'fixtures'
-
-
-def contents(run):
-    return {path.name: path.read_bytes() for path in run.path.glob('[!.]*')}
 
 
 def test_the_saved_model_is_the_selected_checkpoint(folder):
@@ -71,19 +66,6 @@ def test_the_seed_decides_and_workers_and_cache_do_not(folder):
         assert weights(tiny(folder, 'spawned', set='workers=1')) == first
     finally:
         torch.multiprocessing.set_start_method(method, force=True)
-
-
-def fail_at_write(monkeypatch, number):
-    "Fill the disk at the `number`th write from now."
-    real, calls = os.fsync, []
-
-    def fsync(descriptor):
-        calls.append(1)
-        if len(calls) == number:
-            raise OSError(28, 'No space left on device')
-        real(descriptor)
-
-    monkeypatch.setattr(os, 'fsync', fsync)
 
 
 @pytest.mark.parametrize('write', range(1, 10))
