@@ -4,7 +4,7 @@ READY := .venv/.ready
 QUARTO := $(CURDIR)/.venv/quarto
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo setup test lint export readme
+.PHONY: demo setup test test-slurm lint export readme
 
 demo: $(READY)  ## Train DFP on the built-in digits
 	$(BIN)/dfp-train
@@ -20,6 +20,9 @@ $(READY): settings.ini constraints.txt pyproject.toml setup.py
 test: $(READY)  ## Run the notebooks, then the tests
 	OMP_NUM_THREADS=1 $(BIN)/nbdev_test --n-workers 2
 	$(BIN)/pytest -q
+
+test-slurm: $(READY)  ## Sweep on a single-node SLURM; needs root and Debian's slurm-wlm
+	$(BIN)/pytest -q -m slurm
 
 lint: $(READY)  ## ruff on everything, mypy on the package
 	$(BIN)/ruff check

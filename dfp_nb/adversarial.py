@@ -11,12 +11,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from fastai.data.transforms import Normalize
 from torch import Tensor, nn
 
 from .core import require
 from .passes import Method, extra_pass
+from .ranks import mean_over_ranks
 from .sites import watch
 from .speed import autocast
 
@@ -159,8 +161,8 @@ class UATCallback(Adversarial):
         return self.memory['delta']
 
     def random(self, *shape: int) -> Tensor:
-        "Normal numbers for each domain."
-        return torch.tensor(self.rng.standard_normal((self.domain_count, *shape), 'float32')).to(self.xb[0].device)
+        "Normal numbers for each domain, the same on every rank."
+        return torch.tensor(self._shared.standard_normal((self.domain_count, *shape), 'float32')).to(self.xb[0].device)
 
     def create(self, channels: int, height: int, width: int) -> None:
         delta = self.random(channels, height, width)
@@ -168,6 +170,7 @@ class UATCallback(Adversarial):
 
     def start(self, pixels: Tensor) -> None:
         if self.delta is None or self.delta.shape != (self.domain_count, *pixels.shape[1:]):
+            self._shared = np.random.default_rng(self.seed + 1)
             self.create(*pixels.shape[1:])
 
     def image_deltas(self) -> Tensor:
@@ -176,7 +179,7 @@ class UATCallback(Adversarial):
     def domain_gradient(self, gradient: Tensor) -> Tensor:
         "The mean of `gradient` over each domain's images."
         with autocast('float32', gradient.device):
-            return torch.einsum('db,bchw->dchw', self.domain_weights(), gradient)
+            return mean_over_ranks(torch.einsum('db,bchw->dchw', self.domain_weights(), gradient))
 
     def ascend(self, gradient: Tensor) -> None:
         moved = self.memory['delta'] + self.step_size * steepest(self.domain_gradient(gradient), self.norm)
@@ -240,7 +243,8 @@ class MATCallback(UATCallback):
         with autocast('float32', gradient.device):
             if self.redraw:
                 gradient = gradient * self.domain_weights().sum(0).view(-1, 1, 1, 1)
-                of_parts, mixed = torch.einsum('bdk,bchw->dkchw', self._mixture(), gradient), self._logits.softmax(1)
+                of_parts = mean_over_ranks(torch.einsum('bdk,bchw->dkchw', self._mixture(), gradient))
+                mixed = self._logits.softmax(1)
                 pull = torch.einsum('bchw,dkchw->bdk', gradient, parts)[torch.arange(len(gradient)), self.domain]
                 self._logits += self.weight_step * mixed * (pull - (mixed * pull).sum(1, keepdim=True))
             else:

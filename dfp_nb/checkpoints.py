@@ -27,6 +27,7 @@ from .averaging import SWAD, WeightAverage
 from .core import UserError
 from .inference import infer, inference_batch
 from .passes import Method, laid_out_like, optimiser_state, prefixed, under
+from .ranks import rank
 from .runs import Run
 from .speed import pick_precision
 from .splits import DomainData
@@ -105,9 +106,10 @@ CHECKPOINT = 'checkpoint.safetensors'
 def publish(run: Run, checkpoint: dict[str, Tensor]) -> list[dict[str, Any]]:
     "Bring the model and the results of `run` up to `checkpoint`, and return the results."
     results: list[dict[str, Any]] = json.loads(checkpoint['results'].numpy().tobytes())
-    if best := under('best', checkpoint):
-        run.write('model.safetensors', best)
-    run.write('results.jsonl', results)
+    if rank() == 0:
+        if best := under('best', checkpoint):
+            run.write('model.safetensors', best)
+        run.write('results.jsonl', results)
     return results
 
 
@@ -160,7 +162,7 @@ class Checkpoints(Callback):
                 if not math.isfinite(loss):
                     self._stop(at)
             self.losses += losses
-        if due:
+        if due and rank() == 0:
             self.learn.tuning.close()
             self._save(step)
 

@@ -20,6 +20,7 @@ from .core import require
 from .models import last_linear
 from .noise import SiteNoise
 from .passes import extra_pass
+from .ranks import mean_over_ranks
 from .sites import Site, SiteChoice, Where, tapped
 
 # %% ../nbs/22_dfp.ipynb #967db35a
@@ -144,7 +145,8 @@ def look(self: DFPCallback) -> None:
     self._sigmas = self.sensitivities()
     for site, sigma in self._sigmas.items() if self.every > 1 else []:
         key = f'power/{self.chosen.index(site)}'
-        self.memory[key] = self.memory[key] + sigma.square().sum(0, keepdim=True).float() / self._batch_size
+        power = mean_over_ranks(sigma.square().sum(0, keepdim=True).float() / self._batch_size)
+        self.memory[key] = self.memory[key] + power
 
 
 @patch

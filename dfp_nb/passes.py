@@ -23,6 +23,7 @@ from torch import Tensor, nn
 
 from .core import require
 from .domains import DomainLabels
+from .ranks import rank, world_size
 from .sites import trace
 from .speed import TunedLearner, autocast, pick_precision
 
@@ -201,6 +202,8 @@ def _begin(self: Method) -> None:
         if self.needs_features:
             self.all_sites, self.classifier = trace(self.model, self.xb)
         self.setup()
+    require(world_size() == 1 or isinstance(self.learn, TunedLearner) or not self.least_domains,
+            f'{type(self).__name__} would drift apart between the processes of this Learner. Use dfp-train under torchrun.')
     self.nets.to(self.xb[0].device).zero_grad()
     self._aside, self._ready = {}, True
     if self._saved:
@@ -217,7 +220,7 @@ def before_batch(self: Method) -> None:
     if not self._joined:
         self._training.enter_context(_in_optimiser(self.opt, self.nets, self._aside))
         self._joined = True
-    self.rng = np.random.default_rng([self.seed, self.steps_done])
+    self.rng = np.random.default_rng([self.seed, self.steps_done, rank()])
     self.change_batch()
     if not isinstance(self.learn, TunedLearner):  # which calls it for each chunk
         self.before_forward()

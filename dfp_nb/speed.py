@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Precision', 'CHUNK_PIXELS', 'pick_device', 'pick_precision', 'autocast', 'channels_last', 'training_norms',
-           'chunk_slices', 'TunedLearner']
+           'is_plain_mean', 'chunk_slices', 'TunedLearner']
 
 # %% ../nbs/13_speed.ipynb #09fb2963
 import math
@@ -28,7 +28,7 @@ Precision = Literal['auto', 'float32', 'bfloat16']
 def pick_device(name: str = 'auto') -> torch.device:
     "The device called `name`; for `auto`, a CUDA GPU if there is one."
     if name == 'auto':
-        return torch.device('cuda' if torch.cuda.is_available() else 'cpu')
+        name = 'cuda' if torch.cuda.is_available() else 'cpu'
     try:
         return torch.zeros(1, device=name).device
     except (RuntimeError, AssertionError):
@@ -69,7 +69,8 @@ def training_norms(model: nn.Module) -> list[nn.modules.batchnorm._BatchNorm]:
             if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.training]
 
 
-def _plain_mean(callback: Callback) -> bool:
+def is_plain_mean(callback: Callback) -> bool:
+    "Whether `callback` lets a batch be cut into parts."
     takes_part = any(hasattr(type(callback), name) or name in vars(callback) for name in _STEP_EVENTS)
     return bool(getattr(callback, 'plain_mean', not takes_part))
 
@@ -101,7 +102,7 @@ class TunedLearner(Learner):
     def all_batches(self) -> None:
         for norm in training_norms(self.model) if self.freeze_bn else []:
             norm.eval()
-        self.cuttable = not training_norms(self.model) and all(map(_plain_mean, self.cbs))
+        self.cuttable = not training_norms(self.model) and all(map(is_plain_mean, self.cbs))
         super().all_batches()
 
     def one_batch(self, i: int, b: Sequence[Tensor]) -> None:

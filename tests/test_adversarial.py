@@ -92,7 +92,7 @@ def test_the_inner_steps_raise_the_loss_inside_the_bound(kind, options, norm, ep
     plain_learner(model, (x, y, domain), callback, spy).fit(8, 0)
     for inputs, _ in seen:
         assert torch.linalg.vector_norm((inputs - x) * STD, norm, (1, 2, 3)).max() <= eps * 1.001
-        assert -1e-6 <= (inputs * STD + MEAN).min() and (inputs * STD + MEAN).max() <= 1 + 1e-6
+        assert (inputs * STD + MEAN).min() >= -1e-6 and (inputs * STD + MEAN).max() <= 1 + 1e-6
     assert seen[-1][1] > F.cross_entropy(model(x), y).item()
     assert kind is ATCallback or seen[-1][1] > seen[0][1]
 

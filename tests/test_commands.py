@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from conftest import command, tiny
+from PIL import Image
 
 from dfp_nb import cli
 from dfp_nb.datasets import locate
@@ -78,3 +79,20 @@ def test_predict_answers_for_the_good_files_and_names_the_bad(folder, capsys):
 
 def test_help_does_not_import_torch():
     subprocess.run([sys.executable, '-c', 'import sys, dfp_nb.cli; assert "torch" not in sys.modules'], check=True)
+
+
+def test_inspect_lists_every_problem_at_once(folder, capsys):
+    first, second = sorted(folder.glob('ink/0/*'))[:2]
+    (folder / 'ink/1/cut.png').write_bytes(first.read_bytes()[:100])
+    (folder / 'ink/stray.png').write_bytes(first.read_bytes())
+    (folder / 'neon/0/copy.png').write_bytes(first.read_bytes())
+    (folder / 'neon/1/clash.png').write_bytes(second.read_bytes())
+    (folder / 'chalk/2').rename(folder / 'chalk/Two')
+    (folder / 'stamp/2').rename(folder / 'stamp/two')
+    with pytest.raises(SystemExit) as stop:
+        cli.inspect([str(folder), '--sheet', 'sheet.png'])
+    printed = capsys.readouterr().out
+    for part in 'cut.png', 'stray.png', 'neon/0/copy.png', 'clash.png', "'Two' and 'two'", 'chalk has no image of: 2':
+        assert part in printed
+    assert stop.value.code == 1 and printed.splitlines()[6].split() == ['(total)', '18', '18', '20', '18']
+    assert Image.open('sheet.png').size == (600, 420)

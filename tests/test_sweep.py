@@ -1,0 +1,112 @@
+"""Sweeps: nothing is run twice, and nothing is lost."""
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from conftest import tiny, weights
+from PIL import Image
+
+from dfp_nb import cli
+from dfp_nb.core import UserError
+from dfp_nb.presets import PRESETS
+from dfp_nb.report import report
+from dfp_nb.runs import Run
+from dfp_nb.sweep import sweep
+
+SMALL = {'arch': 'small_cnn', 'size': 16, 'bs': 4, 'steps': 4, 'eval_every': 2, 'out': 'sweep'}
+
+
+def attempts():
+    return {log.stem: log.read_text().count('Training') for log in Path('sweep/logs').glob('*.log')}
+
+
+def rows(**options):
+    return json.loads(report('sweep', format='json', **options))
+
+
+def test_a_sweep_is_its_runs_and_goes_on_where_it_stopped(folder):
+    jobs = sweep(folder, 'erm,dfp', trials=1, set='dfp.eps=0.1', **SMALL)
+    assert len(jobs) == 8 and not Path('sweep/pixels').exists()
+    [job] = [job for job in jobs if job.method == 'dfp' and job.test_domain == ['stamp']]
+    alone = tiny(folder, steps=4, set='dfp.eps=0.1')
+    assert weights(Run(Path('sweep/runs') / job.name)) == weights(alone)
+    assert [(row['mean'], row['sem'], row['n']) for row in rows() if (row['method'], row['domain']) == ('dfp', 'stamp')] == [
+        (pytest.approx(100 * alone.summary['test_acc']['stamp']), None, 1)]
+
+    sweep(folder, 'erm,dfp', trials=2, set='dfp.eps=0.1', **SMALL)
+    assert list(attempts().values()) == [1] * 16
+    assert [row['n'] for row in rows(selection='oracle')] == [2] * 8
+    with pytest.raises(UserError, match='--selection loo'):
+        rows(selection='loo')
+
+    Image.new('RGB', (8, 8)).save(next(folder.glob('ink/0/*')))
+    sweep(folder, 'erm', trials=1, test_domain='stamp', **SMALL)
+    assert len({row['dataset'] for row in rows()}) == 2 and 'reported apart' in report('sweep')
+
+
+def test_loo_and_single_source(folder):
+    assert len(sweep(folder, 'erm', trials=1, hparams=2, test_domain='stamp', selection='loo', **SMALL)) == 2 * (1 + 3)
+    [row] = rows(selection='loo')
+    assert row['domain'] == 'stamp' and row['chosen'][0]['out_of'] == 2 and 'lr' in row['chosen'][0]['settings']
+
+    with pytest.raises(UserError, match='at least 2 source domains'):
+        sweep(folder, 'erm,dfp', trials=1, single_source=True, **SMALL)
+    sweep(folder, 'erm', trials=1, single_source=True, **SMALL)
+    assert [row['domain'] for row in rows() if row['dataset'] == 'data, trained on ink'] == ['chalk', 'neon', 'stamp']
+
+
+def test_a_failed_job_is_named_and_does_not_stop_the_rest(folder, capsys):
+    Path('faulty.py').write_text('import os\nfrom fastai.callback.core import Callback\n'
+                                 'class Dies(Callback):\n'
+                                 '    def after_step(self): os.path.exists("mended") or os._exit(7)\n'
+                                 'class Raises(Callback):\n'
+                                 '    def after_step(self): assert os.path.exists("mended"), "not mended"\n')
+    options = {'methods': 'faulty:Dies,faulty:Raises,erm', 'trials': 1, 'test_domain': 'stamp', **SMALL}
+    with pytest.raises(UserError, match='2 of 3 jobs failed'):
+        sweep(folder, **options)
+    messages = capsys.readouterr().err
+    assert 'status 7' in messages and all(str(log.with_suffix('.log')) in messages for log in Path().glob('*/*/*.failed'))
+    assert [row['method'] for row in rows()] == ['erm'] and report('sweep').count(' failed: ') == 2
+    Path('mended').touch()
+    sweep(folder, **options)
+    assert len(rows()) == 3 and 'failed' not in report('sweep')
+
+
+def test_two_launchers_never_run_the_same_job(folder):
+    flags = [f'--{name.replace("_", "-")}={value}' for name, value in SMALL.items()]
+    launchers = [subprocess.Popen([Path(sys.executable).with_name('dfp-sweep'), folder, '--trials=2', *flags],
+                                  env=os.environ | {'OMP_NUM_THREADS': '1'}) for _ in range(2)]
+    assert [launcher.wait() for launcher in launchers] == [0, 0]
+    assert list(attempts().values()) == [1] * 16 and [row['n'] for row in rows()] == [2] * 8
+
+
+def test_a_dry_run_lists_the_jobs_and_writes_nothing(folder, capsys):
+    cli.sweep([str(folder), '--methods', 'erm,dfp', '--trials', '2', '--hparams', '3', '--grid', 'dfp.p=[2,inf]',
+               '--dry-run', '--out', 'sweep'])
+    assert len(capsys.readouterr().out.splitlines()) == 4 * 2 * 3 * (1 + 2) and not Path('sweep').exists()
+
+
+def test_methods_share_a_trial_s_draws_and_given_settings_are_not_drawn():
+    jobs = sweep('digits', 'erm,coral', trials=2, hparams=2, test_domain='ink', recipe='paper', bs=5, dry_run=True)
+    assert {job.changes['bs'] for job in jobs} == {5}
+    assert len({(job.seed, job.changes.get('weight_decay')) for job in jobs}) == 4
+    assert len({job.changes.get('weight_decay') for job in jobs}) == 3
+
+
+@pytest.mark.parametrize('preset', sorted(set(PRESETS) - {'mat-ldat'}))
+def test_a_preset_runs_on_any_data(folder, preset):
+    jobs = sweep(folder, preset=preset, trials=1, hparams=1, steps=3, dry_run=True)
+    assert {(job.recipe, job.changes['steps']) for job in jobs} == {('paper', 3)} and jobs[0].method == 'erm'
+
+
+@pytest.mark.parametrize('options, message', [
+    ({'set': 'mat.k=3'}, '--method mat'), ({'grid': 'dfp.eps=0.1'}, 'needs a list'), ({'methods': 'dfp+noise'}, 'combined'),
+    ({'preset': 'table1'}, 'dfp-table1'), ({'trials': 0}, '1 or more'), ({'test_domain': 'stmp'}, 'stamp'),
+    ({'out': 'data'}, 'holds other files'), ({'grid': 'dfp.alpha=[2,0.5]'}, 'at most 1')])
+def test_a_mistake_stops_the_sweep_before_any_job(folder, options, message):
+    with pytest.raises(UserError, match=message):
+        sweep(folder, **SMALL | options)
+    assert not list(Path().glob('*/jobs/*.json'))
