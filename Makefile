@@ -13,13 +13,13 @@ setup: $(READY)  ## Make the development environment in .venv
 
 $(READY): settings.ini constraints.txt pyproject.toml setup.py
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev,onnx]'
 	ln -sf nbdev-test $(BIN)/nbdev_test
 	touch $@
 
 test: $(READY)  ## Run the notebooks, then the tests
 	OMP_NUM_THREADS=1 $(BIN)/nbdev_test --n-workers 2
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
 
 test-slurm: $(READY)  ## Sweep on a single-node SLURM; needs root and Debian's slurm-wlm
 	$(BIN)/pytest -q -m slurm

@@ -13,6 +13,6 @@ setup(
     keywords=settings['keywords'].split(),
     python_requires=settings['python_requires'],
     install_requires=settings['requirements'].split(),
-    extras_require={'dev': settings['dev_requirements'].split()},
+    extras_require={extra: settings[f'{extra}_requirements'].split() for extra in ('dev', 'onnx')},
     entry_points={'console_scripts': settings['console_scripts'].split(), 'nbdev': ['dfp_nb=dfp_nb._modidx:d']},
 )

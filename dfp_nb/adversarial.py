@@ -9,6 +9,7 @@ __all__ = ['Statistic', 'size_of', 'steepest', 'project', 'Adversarial', 'ATCall
 # %% ../nbs/30_adversarial.ipynb #78177a83
 import math
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -116,19 +117,19 @@ class Adversarial(Method):
         self.learn.xb = (perturbed, *self.xb[1:])
 
     def arm(self) -> None:
+        self._in_stem = self.armed.enter_context(ExitStack())
         for stem in self.stem:
             self.armed.enter_context(stem.register_forward_pre_hook(self._enter_stem))
-            self.armed.enter_context(stem.register_forward_hook(self._leave_stem, always_call=True))
+            self.armed.enter_context(stem.register_forward_hook(self._leave_stem))
 
     def _enter_stem(self, stem: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         kind = inputs[0].device.type
         self._working = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else inputs[0].dtype
-        self._exact = autocast('float32', inputs[0].device)
-        self._exact.__enter__()
+        self._in_stem.enter_context(autocast('float32', inputs[0].device))
 
-    def _leave_stem(self, stem: nn.Module, inputs: Any, output: Tensor | None) -> Tensor | None:
-        self.__dict__.pop('_exact').__exit__(None, None, None)
-        return None if output is None else output.to(self._working)
+    def _leave_stem(self, stem: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        self._in_stem.close()
+        return output.to(self._working)
 
 # %% ../nbs/30_adversarial.ipynb #bdf00768
 class ATCallback(Adversarial):
@@ -230,7 +231,7 @@ class MATCallback(UATCallback):
     def _mixture(self) -> Tensor:
         "The weight of each domain's each part in each image: (images, domains, k)."
         weights = self._logits.softmax(1) if self.redraw else self.memory['weights'][self.domain]
-        return (self.domain_weights() > 0).T[..., None] * weights[:, None]
+        return torch.mul((self.domain_weights() > 0).T[..., None], weights[:, None])
 
     def image_deltas(self) -> Tensor:
         if not self.redraw:

@@ -98,28 +98,32 @@ def _change_some(x: Tensor, chosen: NDArray[np.bool_], change: Callable[[Tensor,
 @dataclass(frozen=True)
 class Augmentation:
     "Random changes to a batch of RGB images with values from 0 to 1."
-    crop: float = 0.7  # the least share of the area that a crop keeps
-    flip: bool = True  # mirror half of the images
+    crop: float = 0.7  # the least share of the area that a crop keeps; 1 or False keeps the whole image in view
+    flip: bool = True  # mirror half of the images; False keeps left on the left
+    colour: bool = True  # False keeps every colour and brightness
     trivial: bool = True  # TrivialAugment
     jitter: float = 0.0  # strength of changes to brightness, contrast, saturation and hue
     greyscale: float = 0.1  # share of images that lose their colour
 
     def __post_init__(self) -> None:
-        require(0 < self.crop <= 1, f'crop is {self.crop}. It must be above 0 and at most 1.')
+        require(self.crop is False or 0 < self.crop <= 1, f'crop is {self.crop}. It must be above 0 and at most 1.')
+        require(self.crop is not True, 'crop is the least share of the image to keep, such as 0.7, or false.')
         require(0 <= self.jitter <= 1 and 0 <= self.greyscale <= 1, 'jitter and greyscale must be from 0 to 1.')
 
     def __call__(self, x: Tensor, rng: np.random.Generator) -> Tensor:
-        count = len(x)
-        changes = rng.choice(['none', *_MOVES, *_TINTS] if self.trivial else ['none'], count)
+        count, least_area = len(x), self.crop or 1
+        moves = [name for name in _MOVES if least_area < 1 and (self.flip or name != 'turn')]
+        changes = rng.choice(['none', *moves, *(_TINTS if self.colour else [])] if self.trivial else ['none'], count)
         strengths = rng.uniform(-0.99, 0.99, count)
-        matrices = _crops(count, self.crop, self.flip, rng)
+        matrices = _crops(count, least_area, self.flip, rng)
         for row in np.flatnonzero(np.isin(changes, list(_MOVES))):
             matrices[row] = matrices[row] @ [*_MOVES[changes[row]](strengths[row]), [0, 0, 1]]
         x = x.clone() if (matrices == np.eye(3)).all() else _warp(x, matrices)
         for name, tint in _TINTS.items():
             _change_some(x, changes == name, tint, strengths)
-        if self.jitter:
+        if self.jitter and self.colour:
             for tint in _TINTS['brightness'], _TINTS['contrast'], _TINTS['saturation'], _hue:
                 x = tint(x, beside(rng.uniform(-self.jitter, self.jitter, (count, 1, 1, 1)), x))
-        _change_some(x, rng.random(count) < self.greyscale, lambda some, _: _grey(some).expand_as(some), strengths)
+        greyed = rng.random(count) < self.greyscale * self.colour
+        _change_some(x, greyed, lambda some, _: _grey(some).expand_as(some), strengths)
         return x

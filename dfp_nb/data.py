@@ -33,15 +33,26 @@ from .splits import DomainData, prepare
 _all_ = ['with_domains']
 
 # %% ../nbs/09_data.ipynb #18efc15e
-def balanced_rows(domain_ids: NDArray[Any], per_domain: int, steps: range, seed: int) -> NDArray[Any]:
-    "The rows of each of `steps`, domain after domain: (steps, domains * per_domain)."
-    start, stop = steps.start * per_domain, steps.stop * per_domain
-    blocks = []
+def _in_line(rows: NDArray[Any], places: NDArray[Any], seed: int, domain: int, label: int) -> NDArray[Any]:
+    "The `rows` that stand at `places` of their endless line."
+    laps = range(places[0] // len(rows), places[-1] // len(rows) + 1)
+    line = np.concatenate([np.random.default_rng([seed, domain, lap, label]).permutation(rows) for lap in laps])
+    found: NDArray[Any] = line[places - laps.start * len(rows)]
+    return found
+
+
+def balanced_rows(domain_ids: NDArray[Any], per_domain: int, steps: range, seed: int,
+                  labels: NDArray[Any] | None = None) -> NDArray[Any]:
+    "The rows of each of `steps`, domain after domain. With `labels`, a domain's classes take turns."
+    places, blocks = np.arange(steps.start * per_domain, steps.stop * per_domain), []
+    labels = np.zeros_like(domain_ids) if labels is None else labels
     for domain in np.unique(domain_ids):
-        rows = np.flatnonzero(domain_ids == domain)
-        laps = range(start // len(rows), stop // len(rows) + 1)
-        line = np.concatenate([np.random.default_rng([seed, domain, lap]).permutation(rows) for lap in laps])
-        blocks.append(line[start % len(rows):][:stop - start].reshape(len(steps), per_domain))
+        classes, block = np.unique(labels[domain_ids == domain]), np.empty_like(places)
+        for turn in np.unique(places % len(classes)):
+            rows = np.flatnonzero((domain_ids == domain) & (labels == classes[turn]))
+            own = places % len(classes) == turn
+            block[own] = _in_line(rows, places[own] // len(classes), seed, domain, classes[turn])
+        blocks.append(block.reshape(len(steps), per_domain))
     return np.hstack(blocks)
 
 # %% ../nbs/09_data.ipynb #acc468a5
@@ -105,8 +116,8 @@ class BalancedDL(PixelDL, DomainDL):
     "When shuffled, `n // bs` balanced batches from `step` on. Otherwise each item once, in order."
     n: int
 
-    def __init__(self, dataset: Datasets, seed: int = 0, **kwargs: Any):
-        self.seed, self.step = seed, 0
+    def __init__(self, dataset: Datasets, seed: int = 0, balance: bool = False, **kwargs: Any):
+        self.seed, self.balance, self.step = seed, balance, 0
         super().__init__(dataset, **kwargs)
         self.n = max(self.n, self.bs) if self.shuffle else self.n
 
@@ -114,7 +125,8 @@ class BalancedDL(PixelDL, DomainDL):
         if not self.shuffle:
             return super().get_idxs()
         steps = range(self.step, self.step + len(self))
-        return balanced_rows(self.domain_ids, self.bs // len(self.domains), steps, self.seed).ravel()
+        labels = self.dataset.items.y.to_numpy() if self.balance else None
+        return balanced_rows(self.domain_ids, self.bs // len(self.domains), steps, self.seed, labels).ravel()
 
     def gather(self, rows: NDArray[Any]) -> tuple[torch.Tensor, ...]:
         return *super().gather(rows), torch.tensor(self.domain_ids[rows])
@@ -133,12 +145,12 @@ class BalancedDL(PixelDL, DomainDL):
 
     def new(self, dataset: Any = None, cls: type | None = None, **kwargs: Any) -> TfmdDL:
         copy = super().new(dataset, cls, **kwargs)
-        copy.seed = self.seed
+        copy.seed, copy.balance = self.seed, self.balance
         return copy
 
 # %% ../nbs/09_data.ipynb #8f3eb7b5
 def loaders(data: DomainData, bs: int, seed: int, augmentation: Augmentation, batch_tfms: Sequence[Any] = (),
-            num_workers: int = 0, device: torch.device | str | None = None) -> DataLoaders:
+            num_workers: int = 0, device: torch.device | str | None = None, balance: bool = False) -> DataLoaders:
     "The training loader, the validation loader, and one loader for each test domain."
     require(bs > 0, f'bs is {bs}. It must be at least 1.')
     device = torch.device(device or default_device())
@@ -151,8 +163,9 @@ def loaders(data: DomainData, bs: int, seed: int, augmentation: Augmentation, ba
                    bs=bs * len(data.sources), num_workers=num_workers, **kwargs)
 
     scored = [data.part('valid'), *(test[test.domain == name] for name in data.tests)]
-    dls = DataLoaders(loader(BalancedDL, train, 0, item_domains=train.domain, seed=seed, shuffle=True, drop_last=True),
-                      *(loader(PixelDL, rows, 1) for rows in scored), device=device)
+    first = loader(BalancedDL, train, 0, item_domains=train.domain, seed=seed, balance=balance, shuffle=True,
+                   drop_last=True)
+    dls = DataLoaders(first, *(loader(PixelDL, rows, 1) for rows in scored), device=device)
     dls.test_domains = data.tests
     return dls
 
@@ -167,6 +180,7 @@ def domain_dls(
     batch_tfms: Sequence[Any] = (),  # further fastai transforms; `vision_learner` adds its own `Normalize`
     num_workers: int = 0,
     device: torch.device | str | None = None,
+    balance: bool | None = None,  # draw the classes equally often; by default, if they are uneven
     **kwargs: Any,  # passed to `prepare`
 ) -> DataLoaders:
     "`DataLoaders` with training batches of `(x, y, domain)`, balanced over the source domains."
@@ -174,4 +188,5 @@ def domain_dls(
     own = dataset.settings if dataset else {}
     augmentation = augmentation or Augmentation(**{name: own[name] for name in vars(Augmentation()) if name in own})
     prepared = prepare(data, test_domain, size or own.get('size', 224), seed, **kwargs)
-    return loaders(prepared, bs, seed, augmentation, batch_tfms, num_workers, device)
+    balance = own.get('balance', prepared.uneven) if balance is None else balance
+    return loaders(prepared, bs, seed, augmentation, batch_tfms, num_workers, device, balance)

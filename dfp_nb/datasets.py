@@ -30,7 +30,7 @@ class Named:
     "A data set that is drawn, or a published benchmark."
     draw: Callable[[Path | None], Iterable[Drawing]] | None = None
     test_domain: str | None = None  # held out when none is named
-    settings: Mapping[str, Any] = field(default_factory=dict)
+    settings: Mapping[str, Any] = field(default_factory=lambda: {'balance': False})  # benchmarks go by plain accuracy
     folder: str = ''  # what DomainBed or OoD-Bench calls its folder
     images: int | None = None  # as published
     hub: str | None = None
@@ -128,7 +128,8 @@ def _benchmark(dataset: Named, name: str, folder: Path | None) -> Path:
         try:
             _made_once(root, lambda target: _download(str(dataset.hub), target))
         except Exception as error:  # the hub's client raises many kinds
-            raise UserError(f'Cannot download {dataset.hub} ({" ".join(str(error).split())[:150]}).\n{by_hand}') from error
+            reason = ' '.join(str(error).split())[:150]
+            raise UserError(f'Cannot download {dataset.hub} ({reason}).\n{by_hand}') from error
     require(root.is_dir(), f'There is no copy of {name} here. {by_hand}')
     for inner in dataset.folder, 'kfold':
         root = root / inner if (root / inner).is_dir() else root

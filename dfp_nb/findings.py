@@ -77,7 +77,8 @@ class Findings:
                 means = differences.dropna().mean(axis=1)
                 bounds = interval(means) if len(means) else None
                 rows.append([method, f'{means.mean():+.1f}' if len(means) else 'missing',
-                             '{:+.1f} to {:+.1f}'.format(*bounds) if bounds else 'none', str(len(means)), verdict(means)])
+                             '{:+.1f} to {:+.1f}'.format(*bounds) if bounds else 'none', str(len(means)),
+                             verdict(means)])
         return rows
 
     def _choice(self, row: Any) -> dict[str, Any]:
@@ -147,4 +148,4 @@ def find(records: pd.DataFrame, rule: str, by: str | None = None) -> tuple[list[
 def caption(rule: str) -> str:
     "How to read a table of accuracies."
     return (f'Accuracy in percent on each held-out domain, with the standard error over trials. {RULES[rule]} The last '
-            'column takes the best configuration for each test domain: it is no estimate, and shows what peeking gains.')
+            'column takes the best configuration for each test domain, to show what such peeking would gain.')

@@ -84,9 +84,10 @@ def inspect(
     clashes, copies = _copies(table)
     remarks = count_remarks(data, len(table)) + class_remarks(table) + copies
     if len(deep):
-        remarks.append(f'{len(deep)} images are deeper than 8 bits. Black to white is {pixels.levels[0]:g} to {pixels.levels[1]:g}.')
+        black, white = pixels.levels
+        remarks.append(f'{len(deep)} images are deeper than 8 bits. Black to white is {black:g} to {white:g}.')
     if table.domain.nunique() < 3:
-        remarks.append('With fewer than three domains, holding one out leaves too few sources for most methods. Use erm.')
+        remarks.append('With fewer than three domains, holding one out leaves too few for most methods. Use erm.')
     remarks += [f'{domain} has only {count} images, so its scores will be rough.'
                 for domain, count in table.groupby('domain').size().items() if count < 25]
     found = Inspection(pd.crosstab(table.label, table.domain).rename_axis(index=None, columns=None), problems + clashes,

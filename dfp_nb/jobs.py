@@ -9,6 +9,7 @@ __all__ = ['is_done', 'run_job', 'clear_pixels', 'slots', 'serve', 'run_here', '
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import traceback
@@ -81,6 +82,7 @@ def slots(per_device: int) -> list[dict[str, str]]:
 # %% ../nbs/62_jobs.ipynb #18e5f8dc
 def serve(folder: str) -> None:
     "A worker: run each job that is named on standard input, and answer on standard output."
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher stops its workers
     with os.fdopen(os.dup(1), 'w', 1) as answers:
         os.dup2(2, 1)  # whatever a library prints must not be taken for an answer
         for line in sys.stdin:
@@ -95,17 +97,17 @@ def _taken(queue: SimpleQueue[str]) -> Iterator[str]:
         return
 
 
-def run_here(folder: Path, names: Sequence[str], per_device: int) -> dict[str, str]:
-    "Run the jobs `names` on this machine, and return how each ended."
+def _hand_out(folder: Path, names: Sequence[str], per_device: int) -> dict[str, str]:
     queue: SimpleQueue[str] = SimpleQueue()
     ends: dict[str, str] = {}
     workers: list[subprocess.Popen[str]] = []
-    code = 'import sys, warnings; warnings.simplefilter("ignore", FutureWarning); import dfp_nb.jobs as j; j.serve(sys.argv[1])'
+    command = [sys.executable, '-W', 'ignore::FutureWarning', '-c',
+               'import sys; from dfp_nb.jobs import serve; serve(sys.argv[1])', str(folder)]
 
     def work(environment: dict[str, str]) -> None:
         while not queue.empty():
-            with subprocess.Popen([sys.executable, '-c', code, str(folder)], stdin=subprocess.PIPE, text=True, bufsize=1,
-                                  stdout=subprocess.PIPE, env=os.environ | environment, process_group=0) as worker:
+            with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1,
+                                  env=os.environ | environment) as worker:
                 assert worker.stdin and worker.stdout
                 workers.append(worker)
                 for name in _taken(queue):
@@ -131,6 +133,19 @@ def run_here(folder: Path, names: Sequence[str], per_device: int) -> dict[str, s
                 worker.kill()
     return ends
 
+
+def run_here(folder: Path, names: Sequence[str], per_device: int) -> list[str]:
+    "Run the jobs `names`, and return those that failed. One that another process has is waited for, or taken over."
+    failed: list[str] = []
+    while names := [name for name in names if not is_done(folder, name)]:
+        ends = _hand_out(folder, names, per_device)
+        failed += [name for name, end in ends.items() if end == 'failed']
+        names = [name for name, end in ends.items() if end == 'busy']
+        for name in names:
+            FileLock(folder / 'jobs' / f'{name}.lock').acquire(poll_interval=0.5).lock.release()
+    clear_pixels(folder)
+    return failed
+
 # %% ../nbs/62_jobs.ipynb #5303ddd0
 class _Task:
     def __call__(self, folder: Path, name: str) -> None:
@@ -146,11 +161,12 @@ class _Task:
 def submit(folder: Path, names: Sequence[str], options: Mapping[str, Any]) -> list[str]:
     "Submit the jobs `names`, and return the id of each array."
     import submitit
-    require(shutil.which('sbatch'), 'There is no sbatch here. Run this on a login node of the cluster, or drop --slurm.')
+    require(shutil.which('sbatch'), 'There is no sbatch here. Run this on a login node, or drop --slurm.')
     executor = submitit.SlurmExecutor(folder / 'slurm', max_num_timeout=20)
     try:
         executor.update_parameters(**{'job_name': 'dfp-sweep', 'time': 240, **options})
         arrays = [names[start:start + 1000] for start in range(0, len(names), 1000)]  # SLURM's default limit is 1,001
-        return [executor.map_array(_Task(), [folder] * len(array), array)[0].job_id.partition('_')[0] for array in arrays]
+        firsts = [executor.map_array(_Task(), [folder] * len(array), array)[0] for array in arrays]
+        return [job.job_id.partition('_')[0] for job in firsts]
     except (ValueError, submitit.core.utils.FailedJobError) as error:
         raise UserError(f'SLURM did not take the jobs: {" ".join(str(error).split())[:400]}') from None

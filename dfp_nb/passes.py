@@ -203,7 +203,7 @@ def _begin(self: Method) -> None:
             self.all_sites, self.classifier = trace(self.model, self.xb)
         self.setup()
     require(world_size() == 1 or isinstance(self.learn, TunedLearner) or not self.least_domains,
-            f'{type(self).__name__} would drift apart between the processes of this Learner. Use dfp-train under torchrun.')
+            f'{type(self).__name__} would drift apart between this Learner\'s ranks. Use dfp-train under torchrun.')
     self.nets.to(self.xb[0].device).zero_grad()
     self._aside, self._ready = {}, True
     if self._saved:

@@ -23,8 +23,11 @@ from .runs import folder_name
 # %% ../nbs/60_plans.ipynb #9290ab3f
 def search_space(method: str, recipe: str, lr: float) -> dict[str, Draw]:
     "What a random configuration draws: the paper's space, or a factor of 3 around the default recipe's `lr`."
-    space = {'weight_decay': between(-6, -2, 10)}
-    space |= {'bs': between(3, 5.5, 2, int)} if recipe == 'paper' else {'lr': lambda rng: lr * 10 ** rng.uniform(-0.5, 0.5)}
+    space: dict[str, Draw] = {'weight_decay': between(-6, -2, 10)}
+    if recipe == 'paper':
+        space['bs'] = between(3, 5.5, 2, int)
+    else:
+        space['lr'] = lambda rng: lr * 10 ** rng.uniform(-0.5, 0.5)
     return space | {f'{name}.{setting}': draw for name, row in find_methods(method).items()
                     for setting, draw in row.space.items()}
 

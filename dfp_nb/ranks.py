@@ -52,7 +52,8 @@ def joined() -> Iterator[None]:
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ['LOCAL_RANK']))
     # The others wait while the first rank evaluates, which can take long.
-    distributed.init_process_group('cpu:gloo,cuda:nccl' if torch.cuda.is_available() else 'gloo', timeout=timedelta(hours=6))
+    distributed.init_process_group('cpu:gloo,cuda:nccl' if torch.cuda.is_available() else 'gloo',
+                                   timeout=timedelta(hours=6))
     try:
         yield
     finally:

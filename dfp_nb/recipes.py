@@ -21,6 +21,7 @@ from beartype.door import is_bearable
 from .augment import Augmentation
 from .callbacks import METHODS, Row
 from .core import UserError, require, unknown
+from .metrics import Metric
 from .models import SMALL_NETWORKS, backbone_facts
 from .speed import Precision
 from .splits import DomainData
@@ -46,9 +47,12 @@ class Settings:
     freeze_bn: bool | None = None  # if pretrained
     precision: Precision = 'auto'
     val_share: float = 0.2
+    balance: bool | None = None  # draw the classes equally often: if the largest is over four times the smallest
+    select_by: Metric | None = None  # balanced_accuracy with `balance`, else accuracy
     score_test: Literal['selected', 'last', 'every'] = 'selected'  # checkpoints scored on the test domains as well
-    crop: float = Augmentation.crop
+    crop: float | bool = Augmentation.crop
     flip: bool = Augmentation.flip
+    colour: bool = Augmentation.colour
     trivial: bool = Augmentation.trivial
     jitter: float = Augmentation.jitter
     greyscale: float = Augmentation.greyscale
@@ -57,6 +61,7 @@ class Settings:
     path_column: str = 'path'
     label_column: str = 'label'
     domain_column: str = 'domain'
+    group: str | None = None  # a table's column of patients, slides or bursts
     device: str = 'auto'
     workers: int = 0  # loader processes; threads decode in any case
     cache_gb: float = 1.0  # of decoded images kept in memory
@@ -71,7 +76,7 @@ class Settings:
 
     @property
     def columns(self) -> tuple[str, ...]:
-        return self.path_column, self.label_column, self.domain_column
+        return self.path_column, self.label_column, self.domain_column, *([self.group] if self.group else [])
 
     @property
     def augmentation(self) -> Augmentation:
@@ -82,7 +87,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     'default': {},
     'paper': {'arch': 'resnet18.tv_in1k', 'size': 224, 'bs': 32, 'eval_every': 300, 'lr': 5e-5, 'head_lr': 'lr',
               'warmup': 0, 'average': 'none', 'freeze_bn': False, 'precision': 'float32', 'val_share': 0.1,
-              'crop': 0.8, 'trivial': False, 'jitter': 0.4},
+              'crop': 0.8, 'trivial': False, 'jitter': 0.4, 'balance': False},
 }
 
 # %% ../nbs/50_recipes.ipynb #6e09601e
@@ -177,4 +182,6 @@ def for_data(settings: Settings, recipe: str, data: DomainData) -> Settings:
         steps = int(600 * 2 ** max(-1, round(math.log(len(data.part('train')) / 6000, 4))))
     steps = settings.steps or steps
     eval_every = max(1, steps // 20) if settings.average == 'swad' else max(100, steps // 10)
-    return _fill(settings, steps=steps, eval_every=eval_every, warmup=min(50, steps // 4), levels=data.pixels.levels)
+    settings = _fill(settings, steps=steps, eval_every=eval_every, warmup=min(50, steps // 4),
+                     levels=data.pixels.levels, balance=data.uneven)
+    return _fill(settings, select_by='balanced_accuracy' if settings.balance else 'accuracy')

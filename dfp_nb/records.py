@@ -18,7 +18,8 @@ from .runs import Run, identity
 
 # %% ../nbs/64_records.ipynb #c48c6020
 Record = dict[str, Any]
-_BUDGET = ('arch', 'pretrained', 'size', 'steps', 'val_share')
+_BUDGET = ('arch', 'pretrained', 'size', 'steps', 'val_share', 'group')
+_SCORES = {'score': 'test_acc', 'held': 'test_acc_held', 'rest': 'test_acc_rest'}
 
 
 def _our_records(run: Run) -> Iterator[Record]:
@@ -37,8 +38,8 @@ def _our_records(run: Run) -> Iterator[Record]:
             yield {'dataset': name, 'budget': budget, 'order': tuple(config['domains']), 'method': config['method'],
                    'trial': config['seed'], 'config': json.dumps(chosen, sort_keys=True), 'domain': domain,
                    'also': tests[1 - tests.index(domain)] if paired else '', 'step': result['step'],
-                   'val': result['val_acc'], **{column: scored.get(key, {}).get(domain) for column, key in
-                                                [('score', 'test_acc'), ('held', 'test_acc_held'), ('rest', 'test_acc_rest')]}}
+                   'val': result['val_score'],
+                   **{column: scored.get(key, {}).get(domain) for column, key in _SCORES.items()}}
 
 # %% ../nbs/64_records.ipynb #151982eb
 DOMAINBED_DOMAINS = {
@@ -87,7 +88,8 @@ def _absent_jobs(folder: Path) -> Iterator[str]:
         sweep = job.parent.parent
         log, run = sweep / 'logs' / f'{job.stem}.failed', Run(sweep / 'runs' / job.stem)
         if log.exists():
-            yield f'{job.stem} failed: {log.read_text(encoding="utf-8")} See {log.relative_to(folder).with_suffix(".log")}.'
+            reason = log.read_text(encoding='utf-8')
+            yield f'{job.stem} failed: {reason} See {log.relative_to(folder).with_suffix(".log")}.'
         elif not run.has('config.json'):
             yield f'{job.stem} is missing: it has not started, or has saved nothing yet.'
 
@@ -102,7 +104,8 @@ def read_records(folder: str | Path) -> tuple[pd.DataFrame, list[str]]:
         run = Run(path)
         try:
             if run.has('config.json'):
-                require(run.has('summary.json'), f'it has not finished (step {(run.results or [{}])[-1].get("step", 0)})')
+                step = run.results[-1]['step'] if run.results else 0
+                require(run.has('summary.json'), f'it has not finished, and is at step {step}')
             records += list(_our_records(run) if run.has('config.json') else _domainbed_records(run))
         except (UserError, KeyError) as error:
             reason = f'it lacks {error}' if isinstance(error, KeyError) else str(error).rstrip('.')

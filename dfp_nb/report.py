@@ -46,7 +46,9 @@ def markdown_table(table: Table) -> str:
 def _markdown(found: list[Findings], notes: list[str]) -> str:
     parts = [f'{"###" if number else "##"} {_markdown_text(title)}\n\n{about}\n\n{markdown_table(table)}'
              for findings in found for number, (title, about, table) in enumerate(_sections(findings))]
-    return '\n\n'.join(parts + (['## Notes', '\n'.join(f'- {_markdown_text(note)}' for note in notes)] if notes else []))
+    if notes:
+        parts += ['## Notes', '\n'.join(f'- {_markdown_text(note)}' for note in notes)]
+    return '\n\n'.join(parts)
 
 # %% ../nbs/67_report.ipynb #5a20d16d
 _LATEX = {**{sign: '\\' + sign for sign in '&%$#_{}'}, '\\': r'\textbackslash{}', '~': r'\textasciitilde{}',
@@ -62,7 +64,8 @@ def _latex(found: list[Findings], notes: list[str]) -> str:
     lines = [r'% Needs \usepackage{booktabs,longtable}.', *(f'% {_latex_text(note)}' for note in notes)]
     for title, about, table in (section for findings in found for section in _sections(findings)):
         header, *rows = [' & '.join(map(_latex_text, row)) + r' \\' for row in table]
-        lines += ['', rf'\begin{{longtable}}{{{"l" * len(table[0])}}}', rf'\caption{{{_latex_text(f"{title}. {about}")}}} \\',
+        lines += ['', rf'\begin{{longtable}}{{{"l" * len(table[0])}}}',
+                  rf'\caption{{{_latex_text(f"{title}. {about}")}}} \\',
                   r'\toprule', header, r'\midrule', *rows, r'\bottomrule', r'\end{longtable}']
     return '\n'.join(lines)
 
@@ -109,11 +112,12 @@ def _plot(findings: Findings) -> str:
 
 
 _STYLE = ('body{font:15px/1.5 system-ui,sans-serif;max-width:62em;margin:2em auto;padding:0 1em}img{max-width:100%}'
-          'table{border-collapse:collapse;margin:1em 0}th,td{padding:.3em .8em;text-align:left;border-bottom:1px solid #ccc}')
+          'table{border-collapse:collapse;margin:1em 0}'
+          'th,td{padding:.3em .8em;text-align:left;border-bottom:1px solid #ccc}')
 
 
 def _html(found: list[Findings], notes: list[str]) -> str:
-    parts = [f'<!doctype html><html lang="en"><meta charset="utf-8"><title>dfp_nb report</title><style>{_STYLE}</style>']
+    parts = [f'<!doctype html><html lang="en"><meta charset="utf-8"><title>Results</title><style>{_STYLE}</style>']
     for findings in found:
         for number, (title, about, table) in enumerate(_sections(findings)):
             level = 'h2' if number else 'h1'

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 
 from .core import PARTIAL, UserError, listing, replacing, require
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:  # reports read runs, and should not wait for torch
 
 # %% ../nbs/51_runs.ipynb #fd88c39e
 FORMAT = 1
-_INCIDENTAL = {'data', 'versions', 'skipped', 'settings.device', 'settings.workers', 'settings.cache_gb',
+_INCIDENTAL = {'data', 'versions', 'hardware', 'skipped', 'settings.device', 'settings.workers', 'settings.cache_gb',
                'settings.path_column', 'settings.label_column', 'settings.domain_column'}
 
 
@@ -94,11 +94,18 @@ class Run:
         except SafetensorError as error:
             raise UserError(f'{self.path / name} is damaged ({error}). Restore it, or train anew.') from None
 
-    def write(self, name: str, content: Any) -> None:
+    @property
+    def temperature(self) -> float:
+        "What the saved model's logits are divided by, to give calibrated probabilities."
+        with safe_open(self.path / 'model.safetensors', 'numpy') as file:
+            return float((file.metadata() or {}).get('temperature', 1))
+
+    def write(self, name: str, content: Any, metadata: dict[str, str] | None = None) -> None:
         "Replace the file `name` whole, in the format of its extension."
         if name.endswith('.safetensors'):
             from safetensors.torch import save
-            data = save({key: value.detach().to('cpu', copy=True).contiguous() for key, value in content.items()})
+            copies = {key: value.detach().to('cpu', copy=True).contiguous() for key, value in content.items()}
+            data = save(copies, metadata)
         else:
             values, indent = (content, None) if name.endswith('.jsonl') else ([content], 2)
             data = ''.join(json.dumps(as_json(value), indent=indent) + '\n' for value in values).encode()

@@ -18,7 +18,7 @@ from .callbacks import find_methods
 from .core import UserError, listing, replacing, require, say
 from .datasets import load_table, portable
 from .experiments import Experiment
-from .jobs import clear_pixels, is_done, run_here, submit
+from .jobs import is_done, run_here, submit
 from .plans import Job, Study, read_grid
 from .presets import preset_studies
 from .recipes import Changes, merge_changes, readings, split_changes
@@ -40,8 +40,8 @@ def _checked(jobs: list[Job], folder: Path) -> list[Job]:
     for job in {job.method: job for job in sorted(jobs, key=lambda job: len(job.test_domain))}.values():
         experiment(job)
     first = experiment(jobs[0])
-    return [replace(job, fingerprint=first.config['fingerprint'],
-                    changes=job.changes | {'steps': job.changes.get('steps', first.settings.steps)}) for job in jobs]
+    fixed = {'steps': first.settings.steps}
+    return [replace(job, fingerprint=first.config['fingerprint'], changes=fixed | job.changes) for job in jobs]
 
 
 def _open(folder: Path) -> None:
@@ -76,6 +76,8 @@ def sweep(
     steps: int | None = None,
     eval_every: int | None = None,
     seed: int | None = None,
+    group: str | None = None,
+    select_by: str | None = None,
     set: Changes = None,
     out: str | Path = 'runs/sweep',
     per_device: int = 1,  # jobs at a time on each GPU, or on the CPU
@@ -83,7 +85,8 @@ def sweep(
     dry_run: bool = False,  # only list the jobs
 ) -> list[Job]:
     "Run every job of a sweep that has not finished, and return all of its jobs."
-    changes = merge_changes(set, arch=arch, size=size, bs=bs, steps=steps, eval_every=eval_every)
+    changes = merge_changes(set, arch=arch, size=size, bs=bs, steps=steps, eval_every=eval_every, group=group,
+                            select_by=select_by)
     if methods is not None:
         methods = ['+'.join(part.strip() for part in name.split('+')) for name in
                    (methods.split(',') if isinstance(methods, str) else methods) if name.strip()]
@@ -104,7 +107,7 @@ def sweep(
         options = {name: readings(value)[0] for name, value in split_changes(slurm).items()}
         say(f'Submitted as SLURM array {listing(submit(folder, names, options))}.')
         return jobs
-    _conclude(Path(out), run_here(folder, names, per_device))
+    _conclude(Path(out) / 'logs', run_here(folder, names, per_device), len(names))
     return jobs
 
 
@@ -118,11 +121,8 @@ def _with(study: Study, given: dict[str, Any], changes: dict[str, Any], grid: di
     return replace(study, data=portable(study.data), changes=kept[0] | changes, grid=kept[1] | grid, **given)
 
 
-def _conclude(folder: Path, ends: dict[str, str]) -> None:
-    clear_pixels(folder)
-    if busy := [name for name, end in ends.items() if end == 'busy' and not is_done(folder, name)]:
-        say(f'Another launcher is running {listing(busy, 3)}.')
-    failed = [folder / 'logs' / name for name, end in ends.items() if end == 'failed']
-    for log in failed:
-        say(f'Failed: {log.name}: {Path(f"{log}.failed").read_text(encoding="utf-8")} See {log}.log')
-    require(not failed, f'{len(failed)} of {len(ends)} jobs failed. Mend the cause, and run the same command again.')
+def _conclude(logs: Path, failed: list[str], total: int) -> None:
+    for name in failed:
+        reasons = [file.read_text(encoding='utf-8') for file in logs.glob(f'{name}.failed')]
+        say(f'{name} failed: {"".join(reasons)} See {logs / name}.log')
+    require(not failed, f'{len(failed)} of {total} jobs failed. Mend the cause, and run the same command again.')

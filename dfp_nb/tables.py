@@ -29,26 +29,29 @@ def refuse(message: str) -> None:
     raise UserError(message)
 
 
-def _levels(folders: tuple[str, ...]) -> tuple[str, ...]:
-    "The domain and the class among an image's `folders`."
-    if len(folders) > 2 and folders[1].lower() in _SPLIT_NAMES:
-        return folders[0], folders[2]
-    if len(folders) > 2 and folders[0].lower() in _SPLIT_NAMES:
-        return folders[1:3]
-    return folders[:2]
+def _levels(places: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
+    "The domain and the class among each image's folders. A level is a split only if all its names are."
+    if all(len(folders) > 2 and folders[0].lower() in _SPLIT_NAMES for folders in places):
+        places = [folders[1:] for folders in places]
+    unsplit = {folders[0] for folders in places if len(folders) > 1 and folders[1].lower() not in _SPLIT_NAMES}
+    return [folders[:2] if len(folders) < 2 or folders[0] in unsplit else folders[:1] + folders[2:3]
+            for folders in places]
 
 
 def _read_folder(root: Path, complain: Complain) -> pd.DataFrame:
     paths = list(find_images(root))
     require(paths, f'No images in {root}. Lay them out as root/domain/class/image.')
-    levels = [_levels(path.parts[len(root.parts):-1]) for path in paths]
+    garbled = [ascii(str(path)) for path in paths if re.search('[\ud800-\udfff]', str(path))]
+    require(not garbled, f'These names are not UTF-8: {listing(garbled, 3)}. Rename them, for instance with convmv.')
+    levels = _levels([path.parts[len(root.parts):-1] for path in paths])
     depth = max(1, *map(len, levels))
     strays = [path for path, folders in zip(paths, levels, strict=True) if len(folders) < depth]
     if strays:
         (complain if len(strays) < len(paths) else refuse)(
             f'Not inside a class folder: {listing(strays, 3)}. Lay images out as root/domain/class/image.')
     return pd.DataFrame([(str(path), folders[-1], folders[0] if depth == 2 else 'all')
-                         for path, folders in zip(paths, levels, strict=True) if len(folders) == depth], columns=COLUMNS)
+                         for path, folders in zip(paths, levels, strict=True) if len(folders) == depth],
+                        columns=COLUMNS)
 
 # %% ../nbs/02_tables.ipynb #927044a9
 def _read_cells(file: Path) -> pd.DataFrame:
@@ -69,10 +72,11 @@ def _read_file(file: Path, columns: Sequence[str], complain: Complain) -> pd.Dat
     cells = _read_cells(file)
     headers = [str(header).strip().casefold() for header in cells.columns]
     table = pd.DataFrame()
-    for role, name in zip(COLUMNS, columns, strict=True):
+    for role, name in zip([*COLUMNS, 'group'], columns, strict=False):
+        option = '--group NAME' if role == 'group' else f'--set {role}_column=NAME'
         require(headers.count(name.casefold()) == 1,
                 f'{file} needs one column named {name!r}, and its first line has: {listing(cells.columns)}.\n'
-                f'Remove any title above the header, or name the column with --set {role}_column=NAME.')
+                f'Remove any title above the header, or name the column with {option}.')
         table[role] = cells.iloc[:, headers.index(name.casefold())].str.strip()
     table = table[(table != '').any(axis=1)]
     require(len(table), f'{file} lists no images. Add one row for each.')
@@ -81,7 +85,8 @@ def _read_file(file: Path, columns: Sequence[str], complain: Complain) -> pd.Dat
         complain(f'{file} has rows with an empty cell: {listing(map(tuple, table[gaps].to_numpy()), 3)}. '
                  'Fill them in or remove them.')
     table = table[~gaps]
-    return table.assign(path=[os.path.normpath(file.parent / path.replace('\\', '/')) for path in table.path])
+    home = file.parent.resolve()
+    return table.assign(path=[os.path.normpath(home / path.replace('\\', '/')) for path in table.path])
 
 # %% ../nbs/02_tables.ipynb #8b93e1c9
 def clean_name(name: str) -> str:
@@ -92,7 +97,8 @@ def clean_name(name: str) -> str:
 def _check_spelling(names: pd.Series, kind: str, complain: Complain) -> None:
     seen: dict[str, str] = {}
     for name in sorted(set(names)):
-        key = re.sub(r'[\s_]+', '', unicodedata.normalize('NFKC', name).casefold()) if len(name) > 1 else name
+        key = re.sub(r'[\s_]+', '', unicodedata.normalize('NFKC', name).casefold()).rstrip('.')
+        key = key if len(name) > 1 else name
         if seen.setdefault(key, name) != name:
             complain(f'One {kind} is spelled both {seen[key]!r} and {name!r}. Rename one of them.')
 
@@ -104,12 +110,15 @@ def tidy(table: pd.DataFrame, complain: Complain = refuse) -> pd.DataFrame:
     _check_spelling(table.domain, 'domain', complain)
     twice = table.path[table.duplicated(['path', 'domain'])]
     if len(twice):
-        complain(f'Listed with two labels: {listing(twice, 3)}. Keep one row for each image.')
+        complain(f'Listed with two labels or groups: {listing(twice, 3)}. Keep one row for each image.')
     order = table.assign(stem=[os.path.splitext(path)[0] for path in table.path])
     return table.loc[order.sort_values(['domain', 'label', 'stem', 'path']).index].reset_index(drop=True)
 
 
 def read_table(source: str | Path, columns: Sequence[str] = COLUMNS, complain: Complain = refuse) -> pd.DataFrame:
-    "The `path`, `label` and `domain` of each image in a folder or a table, whose own `columns` can be named."
+    """The `path`, `label` and `domain` of each image in a folder or a table, whose own `columns` can be named.
+    A fourth column gives each image's `group`."""
     source = Path(source).expanduser().absolute()
+    require(len(columns) == 3 or not source.is_dir(),
+            'A folder has no column of groups. List the images in a CSV table with path, label, domain and the group.')
     return tidy(_read_folder(source, complain) if source.is_dir() else _read_file(source, columns, complain), complain)

@@ -9,6 +9,7 @@ from conftest import command, tiny
 from PIL import Image
 
 from dfp_nb import cli
+from dfp_nb.callbacks import METHODS
 from dfp_nb.datasets import locate
 from dfp_nb.runs import Run
 
@@ -96,3 +97,9 @@ def test_inspect_lists_every_problem_at_once(folder, capsys):
         assert part in printed
     assert stop.value.code == 1 and printed.splitlines()[6].split() == ['(total)', '18', '18', '20', '18']
     assert Image.open('sheet.png').size == (600, 420)
+
+
+def test_the_benchmark_has_a_row_for_every_method_and_command(folder, capsys):
+    cli.benchmark([str(folder), '--quick', '--parts', 'methods,commands'])
+    rows = [line.split('|')[1].strip() for line in capsys.readouterr().out.splitlines() if line.startswith('|')]
+    assert {*METHODS, 'dfp-train', 'dfp-export'} <= set(rows)

@@ -73,7 +73,8 @@ def test_the_hub_is_asked_once_and_a_failure_says_what_to_do(folder, tmp_path):
             listed = [{'type': 'file', 'path': 'data/train.parquet', 'size': len(content), 'oid': '0' * 40}]
             body = json.dumps(listed).encode() if self.path.startswith('/api/') else content
             self.send_response(200 if 'flwrlabs/pacs' in self.path else 404)
-            for header in ('Content-Length', len(body)), ('ETag', hashlib.sha256(body).hexdigest()), ('X-Repo-Commit', 'a' * 40):
+            for header in ('Content-Length', len(body)), ('ETag', hashlib.sha256(body).hexdigest()), ('X-Repo-Commit',
+                                                                                                      'a' * 40):
                 self.send_header(*header)
             self.end_headers()
             return body

@@ -28,12 +28,13 @@ def test_each_class_gives_its_share(labels, share, seed):
 
 
 @quick
-@given(st.lists(st.tuples(st.sampled_from('ABT'), st.sampled_from('xy'), st.integers(0, 30)), min_size=1, max_size=60), seeds)
+@given(st.lists(st.tuples(st.sampled_from('ABT'), st.sampled_from('xy'), st.integers(0, 30)), min_size=1, max_size=60),
+       seeds)
 def test_no_picture_is_in_two_parts_and_the_test_domain_has_no_say(rows, seed):
     table = pd.DataFrame(rows, columns=['domain', 'label', 'digest'])
     split = assign_parts(table, ['T'], 0.2, seed)
-    assert (split[split.part != 'copy'].groupby('digest').part.nunique() == 1).all()
-    assert (split.part.isin(['test', 'copy']) == (split.domain == 'T')).all()
+    assert (split[split.part != 'kin'].groupby('digest').part.nunique() == 1).all()
+    assert (split.part.isin(['test', 'kin']) == (split.domain == 'T')).all()
     sources = table.domain != 'T'
     assert assign_parts(table[sources], [], 0.2, seed).part.tolist() == split.part[sources].tolist()
 
@@ -50,7 +51,8 @@ def test_batches_are_balanced_fair_and_the_same_from_any_step(domains, per_domai
 
 
 @quick
-@given(arrays('float32', (2, 2, 3, 4), elements=st.floats(-10, 10, width=32)), st.floats(0, 20), st.sampled_from([2, math.inf]))
+@given(arrays('float32', (2, 2, 3, 4), elements=st.floats(-10, 10, width=32)), st.floats(0, 20),
+       st.sampled_from([2, math.inf]))
 def test_projection_reaches_the_bound_and_moves_nothing_inside_it(values, eps, norm):
     delta = torch.tensor(values)
     projected, inside = project(delta, eps, norm), (size_of(delta, norm) <= eps).flatten()
@@ -70,7 +72,8 @@ def test_the_simplex_projection_is_the_nearest_point(values):
 @given(seeds, st.sampled_from(['train', 'loo', 'oracle']))
 def test_no_rule_looks_at_the_score_that_it_reports(seed, rule):
     rng = np.random.default_rng(seed)
-    records = pd.DataFrame({'dataset': 'd', 'order': tuple('ABC'), 'method': 'm', 'trial': 0, 'config': config, 'step': step,
+    records = pd.DataFrame({'dataset': 'd', 'order': tuple('ABC'), 'method': 'm', 'trial': 0, 'config': config,
+                            'step': step,
                             'domain': domain, 'also': also} for config in 'pqr' for step in range(3)
                            for domain, also in [('A', ''), ('A', 'B'), ('B', 'A'), ('A', 'C'), ('C', 'A')])
     records[['val', 'score', 'held', 'rest']] = rng.integers(5, size=(len(records), 4)) / 4

@@ -33,7 +33,7 @@ class Dump(Callback):
 
 
 with joined():
-    for out, method in ('mat', 'mat'), ('ldat', 'dfp+ldat'), ('resumed', 'dfp+ldat'), ('resumed', 'dfp+ldat'), ('no', 'irm'):
+    for out, method in ('mat', 'mat'), ('ldat', 'dfp+ldat'), *[('resumed', 'dfp+ldat')] * 2, ('no', 'irm'):
         if out == 'resumed' and not Path(out).exists():
             os.environ['STOP'] = '1'
         wait_for_ranks()
@@ -50,9 +50,11 @@ def test_two_ranks_stay_equal_and_match_one_process(folder):
     with socket.create_server(('127.0.0.1', 0)) as probe:
         port = probe.getsockname()[1]
     loopback = socket.if_nameindex()[0][1]
-    done = subprocess.run([sys.executable, '-m', 'torch.distributed.run', '--nproc-per-node=2', '--master-addr=127.0.0.1',
+    done = subprocess.run([sys.executable, '-m', 'torch.distributed.run', '--nproc-per-node=2',
+                           '--master-addr=127.0.0.1',
                            f'--master-port={port}', '--local-addr=127.0.0.1', 'script.py', folder],
-                          env=os.environ | {'GLOO_SOCKET_IFNAME': loopback}, capture_output=True, text=True, timeout=300)
+                          env=os.environ | {'GLOO_SOCKET_IFNAME': loopback}, capture_output=True, text=True,
+                          timeout=300)
     assert done.returncode == 0, done.stderr
     for name in 'mat', 'ldat':
         assert 'delta' in load_file(f'{name}-0')

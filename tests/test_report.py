@@ -32,11 +32,13 @@ def test_each_rule_picks_its_own():
         def main(step, domain, part, config=config):
             if domain:
                 return 0.9 if (config, step) == (0, 0) else 0.5
-            return {(1, 1): 0.8, (2, 0): 0.99}.get((config, step), 0.1) if part == 'out' else (config + 1) / 10 + step / 100
+            return {(1, 1): 0.8, (2, 0): 0.99}.get((config, step), 0.1) if part == 'out' else (config
+                                                                                               + 1) / 10 + step / 100
 
         write_run([0], config, main)
         for other in 1, 2:
-            write_run([0, other], config, lambda step, domain, _, config=config: float(domain > 0 and (config, step) == (2, 0)))
+            write_run([0, other], config,
+                      lambda step, domain, _, config=config: float(domain > 0 and (config, step) == (2, 0)))
     found = {rule: json.loads(report('sweep', rule, 'json'))[0] for rule in ('train', 'oracle', 'loo')}
     assert [row['mean'] for row in found.values()] == pytest.approx([10, 21, 30])
     assert found['train']['mean_if_picked_on_test'] == pytest.approx(30)

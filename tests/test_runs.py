@@ -28,7 +28,7 @@ def test_the_saved_model_is_the_selected_checkpoint(folder):
     assert weights(run) == weights(tiny(folder, 'short', steps=best['step'], set='warmup=3'))
     right = [Path(path).parent.name == label for path, label, _ in load_model(run).predict(folder / 'stamp')]
     assert sum(right) / len(right) == pytest.approx(run.summary['test_acc']['stamp'])
-    assert sorted(contents(run)) == ['config.json', 'model.safetensors', 'results.jsonl', 'summary.json']
+    assert sorted(contents(run)) == ['config.json', 'model.safetensors', 'results.jsonl', 'seen.json', 'summary.json']
 
 
 @pytest.mark.parametrize('arch, recipe', [('resnet10t', 'paper'), ('test_vit', 'default')])
@@ -53,7 +53,7 @@ def test_the_test_domain_has_no_say(folder):
 def test_several_test_domains_or_none(folder):
     assert list(tiny(folder, 'two', test_domain='stamp,ink').summary['test_acc']) == ['ink', 'stamp']
     deployed = tiny(folder, 'none', test_domain=None).summary
-    assert deployed['test_acc'] == {} and len(deployed['val_acc_by_domain']) == 4
+    assert deployed['test_acc'] == {} and len(deployed['val_metrics']) == 4
 
 
 def test_the_seed_decides_and_workers_and_cache_do_not(folder):

@@ -56,7 +56,8 @@ def cluster(tmp_path, monkeypatch):
         ports = [first.getsockname()[1], second.getsockname()[1]]
     home = tmp_path / 'slurm'
     home.mkdir()
-    (home / 'slurm.conf').write_text(CONFIGURATION.format(host=socket.gethostname().partition('.')[0], ports=ports, home=home))
+    (home / 'slurm.conf').write_text(CONFIGURATION.format(host=socket.gethostname().partition('.')[0], ports=ports,
+                                                          home=home))
     (home / 'munge.key').write_bytes(os.urandom(128))
     (home / 'munge.key').chmod(0o600)
     monkeypatch.setenv('SLURM_CONF', str(home / 'slurm.conf'))
@@ -64,7 +65,8 @@ def cluster(tmp_path, monkeypatch):
     munge = [f'--{name}={home}/munge.{suffix}' for name, suffix in
              [('socket', 'socket'), ('key-file', 'key'), ('pid-file', 'pid'), ('seed-file', 'seed')]]
     with ExitStack() as daemons:
-        for daemon in ['munged', '--foreground', '--force', *munge], ['slurmctld', '-D'], ['slurmd', '-D', '-N', 'node']:
+        for daemon in ['munged', '--foreground', '--force', *munge], ['slurmctld', '-D'], ['slurmd', '-D', '-N',
+                                                                                           'node']:
             daemons.callback(daemons.enter_context(subprocess.Popen(daemon)).terminate)
             wait_until((home / 'munge.socket').exists, 20)
         daemons.callback(slurm, 'scancel', '--partition=main')
@@ -74,7 +76,8 @@ def cluster(tmp_path, monkeypatch):
 
 def test_an_array_runs_and_a_pre_empted_job_resumes(cluster, folder):
     options = {'arch': 'small_cnn', 'size': 16, 'bs': 4, 'steps': 600, 'eval_every': 50}
-    jobs = sweep(folder, 'dfp', trials=1, test_domain='ink,stamp', slurm='partition=main,time=30', out='sweep', **options)
+    jobs = sweep(folder, 'dfp', trials=1, test_domain='ink,stamp', slurm='partition=main,time=30', out='sweep',
+                 **options)
     runs = [Run(Path('sweep/runs') / job.name) for job in jobs]
     [array] = set(slurm('squeue', '--noheader', '--format=%F').split())
 

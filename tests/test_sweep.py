@@ -33,7 +33,8 @@ def test_a_sweep_is_its_runs_and_goes_on_where_it_stopped(folder):
     [job] = [job for job in jobs if job.method == 'dfp' and job.test_domain == ['stamp']]
     alone = tiny(folder, steps=4, set='dfp.eps=0.1')
     assert weights(Run(Path('sweep/runs') / job.name)) == weights(alone)
-    assert [(row['mean'], row['sem'], row['n']) for row in rows() if (row['method'], row['domain']) == ('dfp', 'stamp')] == [
+    assert [(row['mean'], row['sem'], row['n'])
+            for row in rows() if (row['method'], row['domain']) == ('dfp', 'stamp')] == [
         (pytest.approx(100 * alone.summary['test_acc']['stamp']), None, 1)]
 
     sweep(folder, 'erm,dfp', trials=2, set='dfp.eps=0.1', **SMALL)
@@ -68,7 +69,8 @@ def test_a_failed_job_is_named_and_does_not_stop_the_rest(folder, capsys):
     with pytest.raises(UserError, match='2 of 3 jobs failed'):
         sweep(folder, **options)
     messages = capsys.readouterr().err
-    assert 'status 7' in messages and all(str(log.with_suffix('.log')) in messages for log in Path().glob('*/*/*.failed'))
+    assert 'status 7' in messages and all(str(log.with_suffix('.log')) in messages
+                                          for log in Path().glob('*/*/*.failed'))
     assert [row['method'] for row in rows()] == ['erm'] and report('sweep').count(' failed: ') == 2
     Path('mended').touch()
     sweep(folder, **options)
@@ -103,7 +105,8 @@ def test_a_preset_runs_on_any_data(folder, preset):
 
 
 @pytest.mark.parametrize('options, message', [
-    ({'set': 'mat.k=3'}, '--method mat'), ({'grid': 'dfp.eps=0.1'}, 'needs a list'), ({'methods': 'dfp+noise'}, 'combined'),
+    ({'set': 'mat.k=3'}, '--method mat'), ({'grid': 'dfp.eps=0.1'}, 'needs a list'),
+                                              ({'methods': 'dfp+noise'}, 'combined'),
     ({'preset': 'table1'}, 'dfp-table1'), ({'trials': 0}, '1 or more'), ({'test_domain': 'stmp'}, 'stamp'),
     ({'out': 'data'}, 'holds other files'), ({'grid': 'dfp.alpha=[2,0.5]'}, 'at most 1')])
 def test_a_mistake_stops_the_sweep_before_any_job(folder, options, message):
