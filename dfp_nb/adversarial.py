@@ -14,11 +14,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from .method import Method
 from fastai.data.transforms import Normalize
 from torch import Tensor, nn
 
 from .core import require
-from .passes import Method, extra_pass
+from .passes import extra_pass
 from .ranks import mean_over_ranks
 from .sites import watch
 from .speed import autocast

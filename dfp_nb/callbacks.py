@@ -19,6 +19,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from .method import Method, check_combination  # noqa: F401
 from fastai.callback.core import Callback
 
 from .adversarial import ATCallback, LDATCallback, MATCallback, UATCallback
@@ -29,7 +30,6 @@ from .gradients import ANDMaskCallback, IGACallback, MLDGCallback
 from .heads import MTLCallback, RSCCallback, SagNetCallback
 from .mixing import MixStyleCallback, MixupCallback
 from .noise import RandomNoiseCallback
-from .passes import Method, check_combination  # noqa: F401
 from .penalties import CORALCallback, DANNCallback, GroupDROCallback, IRMCallback, MMDCallback, VRExCallback
 
 # %% ../nbs/39_callbacks.ipynb #b40eba1c

@@ -18,7 +18,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from .core import UserError, as_text, is_first_rank, require, say
+from .core import UserError, as_text, import_quickly, is_first_rank, require, say
 
 # %% ../nbs/90_cli.ipynb #c872fc18
 _RESUME = 'Interrupted. Run the same command again to resume.'
@@ -55,14 +55,15 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f'{self.prog}: {message}. See {self.prog} --help.\n')
 
     @contextmanager
-    def reporting(self, interrupted: str = 'Interrupted.') -> Iterator[None]:
-        "Turn mistakes into short messages."
+    def running(self, module: str, interrupted: str = 'Interrupted.') -> Iterator[None]:
+        "Import the command's `module`, and turn mistakes into short messages."
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(encoding='utf-8', errors='surrogateescape')
         try:
             with warnings.catch_warnings():
                 warnings.showwarning = lambda message, *_, **__: say(f'Note: {message}')
                 warnings.simplefilter('ignore', FutureWarning)  # meant for the makers of our dependencies
+                import_quickly(f'dfp_nb.{module}')
                 yield
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -84,7 +85,7 @@ def train(argv: Sequence[str] | None = None) -> None:
     parser.add_training_options()
     add('--out', metavar='DIR', help='the run folder (default: a new one under runs/)')
     options, start = parser.options(argv), time.monotonic()
-    with parser.reporting(_RESUME):
+    with parser.running('experiments', _RESUME):
         from dfp_nb import experiments
         run = experiments.train(**options)
         if is_first_rank():
@@ -100,7 +101,7 @@ def predict(argv: Sequence[str] | None = None) -> None:
     parser.add_argument('--probabilities', action='store_true', help='add a column p_CLASS for each class')
     parser.add_argument('--device', help='auto (default), cpu or cuda')
     options = parser.options(argv)
-    with parser.reporting():
+    with parser.running('predict'):
         from dfp_nb.predict import Prediction, load_model
         paths, every_class = options.pop('paths'), options.pop('probabilities', False)
         model, writer = load_model(**options), csv.writer(sys.stdout, lineterminator='\n')
@@ -131,7 +132,7 @@ def sweep(argv: Sequence[str] | None = None) -> None:
     add('--slurm', nargs='?', const='', metavar='NAME=VALUE,...', help='submit to SLURM: partition=gpu,gpus_per_node=1')
     add('--dry-run', action='store_true', help='list the jobs, and run nothing')
     options = parser.options(argv)
-    with parser.reporting(_RESUME):
+    with parser.running('sweep', _RESUME):
         from dfp_nb.sweep import sweep
         jobs = sweep(**options)
         if options.get('dry_run'):
@@ -148,7 +149,7 @@ def report(argv: Sequence[str] | None = None) -> None:
     add('--format', help='md (default), json, csv, latex or html')
     add('--by', metavar='SETTING', help='give each value of a setting its own row, as in --by dfp.where')
     options = parser.options(argv)
-    with parser.reporting():
+    with parser.running('report'):
         from dfp_nb.report import report
         print(report(**options), flush=True)
 
@@ -161,7 +162,7 @@ def inspect(argv: Sequence[str] | None = None) -> None:
     add('--sheet', metavar='FILE', help='save a contact sheet, such as sheet.png')
     add('--set', action='append', metavar='NAME=VALUE,...', help='column names and levels, as for dfp-train')
     options = parser.options(argv)
-    with parser.reporting():
+    with parser.running('inspection'):
         from dfp_nb.inspection import inspect
         found = inspect(**options)
         print(found, flush=True)
@@ -179,7 +180,7 @@ def deploy(argv: Sequence[str] | None = None) -> None:
     parser.add_argument('--out', metavar='DIR', help='the run folder (default: a new one under runs/)')
     parser.add_argument('--per-device', type=int, metavar='N', help='held-out runs at a time on each GPU (default: 1)')
     options = parser.options(argv)
-    with parser.reporting(_RESUME):
+    with parser.running('deploy', _RESUME):
         from dfp_nb.deploy import deploy, describe_estimate
         run, estimate = deploy(**options)
         print(f'\n{describe_estimate(estimate)}\nModel: {run.path / "model.safetensors"}')
@@ -195,7 +196,7 @@ def evaluate(argv: Sequence[str] | None = None) -> None:
     add('--set', action='append', metavar='NAME=VALUE,...', help='column names, skip_unreadable or device')
     add('--format', choices=['text', 'json'], help='default: text')
     options = parser.options(argv)
-    with parser.reporting():
+    with parser.running('evaluation'):
         from dfp_nb.evaluation import describe_evaluation, evaluate
         as_json, found = options.pop('format', '') == 'json', evaluate(**options)
         print(json.dumps(found, indent=2) if as_json else describe_evaluation(found), flush=True)
@@ -207,7 +208,7 @@ def export(argv: Sequence[str] | None = None) -> None:
     parser.add_argument('run', metavar='RUN', help='a folder that dfp-train wrote')
     parser.add_argument('--out', metavar='FILE', help='default: model.onnx in that folder')
     options = parser.options(argv)
-    with parser.reporting():
+    with parser.running('export'):
         from dfp_nb.export import export
         print(export(**options))
 
@@ -220,7 +221,7 @@ def benchmark(argv: Sequence[str] | None = None) -> None:
     add('--parts', metavar='A,B', help='default: steps,runs,backbones,methods,scale,commands')
     add('--quick', action='store_true', help='tiny cases, to check that all runs')
     options = parser.options(argv)
-    with parser.reporting():
+    with parser.running('benchmark'):
         from dfp_nb.benchmark import benchmark
         for table in benchmark(**options):
             print(table, end='\n\n', flush=True)

@@ -4,16 +4,19 @@
 
 # %% auto #0
 __all__ = ['PARTIAL', 'UserError', 'listing', 'unknown', 'require', 'is_first_rank', 'say', 'as_text', 'replacing',
-           'cache_folder']
+           'cache_folder', 'import_quickly']
 
 # %% ../nbs/00_core.ipynb #af63727a
 import difflib
+import gc
+import importlib
 import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 # %% ../nbs/00_core.ipynb #5fed7722
 class UserError(ValueError):
@@ -81,3 +84,15 @@ def replacing(path: Path) -> Iterator[Path]:
 def cache_folder() -> Path:
     "Where built-in data sets are kept: `$DFP_CACHE`, else `~/.cache/dfp_nb`."
     return Path(os.environ.get('DFP_CACHE') or Path.home() / '.cache' / 'dfp_nb')
+
+# %% ../nbs/00_core.ipynb #9e6484bc
+def import_quickly(module: str) -> Any:
+    "Import `module`, and keep the garbage collector away from all that it made."
+    if module not in sys.modules:
+        gc.disable()
+        try:
+            importlib.import_module(module)
+            gc.freeze()
+        finally:
+            gc.enable()
+    return sys.modules[module]

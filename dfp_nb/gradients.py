@@ -9,12 +9,13 @@ __all__ = ['gradient_of', 'GradientMethod', 'and_mask', 'ANDMaskCallback', 'IGAC
 from collections.abc import Sequence
 
 import torch
+from .method import Method
 from torch import Tensor
 from torch.func import functional_call
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .core import require
-from .passes import Method, extra_pass
+from .passes import extra_pass
 
 # %% ../nbs/34_gradients.ipynb #e4f168c3
 def gradient_of(loss: Tensor, weights: dict[str, Tensor], create_graph: bool = False) -> list[Tensor]:

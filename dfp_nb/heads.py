@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from .method import Method
 from torch import Tensor, nn
 
 from .augment import beside
 from .core import require
 from .models import MarginalLinear, add_marginal
-from .passes import Method
 from .speed import autocast
 
 # %% ../nbs/33_heads.ipynb #04779b10

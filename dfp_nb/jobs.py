@@ -102,7 +102,7 @@ def _hand_out(folder: Path, names: Sequence[str], per_device: int) -> dict[str, 
     ends: dict[str, str] = {}
     workers: list[subprocess.Popen[str]] = []
     command = [sys.executable, '-W', 'ignore::FutureWarning', '-c',
-               'import sys; from dfp_nb.jobs import serve; serve(sys.argv[1])', str(folder)]
+               'import sys, dfp_nb.core; dfp_nb.core.import_quickly("dfp_nb.jobs").serve(sys.argv[1])', str(folder)]
 
     def work(environment: dict[str, str]) -> None:
         while not queue.empty():

@@ -65,18 +65,24 @@ def resampled(y: Array, probabilities: Array, counts: Array) -> tuple[pd.DataFra
                          'calibration_error': _calibration_errors(y, probabilities, counts)}), recalls
 
 
+def _bounds(values: pd.Series, trials: int) -> list[float] | None:
+    "The middle 95% of `values`. If they do not vary: the bound for all of `trials` right, or all wrong, or none."
+    low, high = values.quantile([0.025, 0.975])
+    if low < high:
+        return [low, high]
+    return {1: [0.025 ** (1 / trials), 1.0], 0: [0.0, 1 - 0.025 ** (1 / trials)]}.get(low) if trials else None
+
+
 def intervals(y: Array, probabilities: Array, classes: Sequence[str], groups: Array) -> dict[str, Any]:
     "The 95% interval of each metric: from 1,000 resamples of `groups`, or as few as 100 of very large data."
     names, members = np.unique(groups, return_inverse=True)
     repeats = int(np.clip(1e8 / probabilities.size, 100, 1000))
     counts = np.random.default_rng(0).multinomial(len(names), np.full(len(names), 1 / len(names)), repeats)
     metrics, recalls = resampled(y, probabilities, counts.astype(np.float32)[:, members])
-
-    def bounds(values: pd.Series) -> list[float] | None:
-        return values.quantile([0.025, 0.975]).tolist() if len(names) > 1 and values.notna().any() else None
-
-    return {name: bounds(metrics[name]) for name in METRICS} | {
-        'recall': {classes[label]: bounds(recalls[label]) for label in recalls}}
+    errors, measured = metrics.calibration_error, _calibration_errors(y, probabilities, np.ones((1, len(y))))[0]
+    metrics['calibration_error'] = (errors - errors.median() + measured).clip(0, 1)
+    return {name: _bounds(metrics[name], len(names) if name == 'accuracy' else 0) for name in METRICS} | {
+        'recall': {classes[label]: _bounds(recalls[label], len(set(members[y == label]))) for label in recalls}}
 
 # %% ../nbs/49_metrics.ipynb #2ef0a912
 def merit(value: float, metric: str) -> float:
@@ -109,7 +115,7 @@ def metric_table(by_domain: Mapping[str, Mapping[str, Any]], most_classes: int =
     if len(by_domain) > 1:
         table |= {f'({kind})': {name: figure(value) for name, value in values.items()}
                   for kind, values in over_domains(by_domain).items()}
-    return str(pd.DataFrame(table).fillna('').to_string())
+    return str(pd.DataFrame(table, dtype=object).to_string(na_rep=''))
 
 # %% ../nbs/49_metrics.ipynb #39668f30
 def fit_temperature(y: Array, logits: Array) -> float:

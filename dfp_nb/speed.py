@@ -41,11 +41,9 @@ def pick_precision(precision: Precision, device: torch.device) -> Precision:
         return precision
     if device.type == 'cuda':
         native = torch.cuda.is_bf16_supported(including_emulation=False)
-    elif torch.backends.cpu.get_cpu_capability().startswith('AVX'):
-        native = torch.cpu._is_avx512_bf16_supported()
     else:
-        native = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return 'bfloat16' if native and device.type in ('cpu', 'cuda') else 'float32'
+        native = device.type == 'cpu' and torch.cpu._is_avx512_bf16_supported()
+    return 'bfloat16' if native else 'float32'
 
 
 def autocast(precision: Precision, device: torch.device) -> torch.autocast:

@@ -94,7 +94,8 @@ def test_the_inner_steps_raise_the_loss_inside_the_bound(kind, options, norm, ep
         assert torch.linalg.vector_norm((inputs - x) * STD, norm, (1, 2, 3)).max() <= eps * 1.001
         assert (inputs * STD + MEAN).min() >= -1e-6 and (inputs * STD + MEAN).max() <= 1 + 1e-6
     assert seen[-1][1] > F.cross_entropy(model(x), y).item()
-    assert kind is ATCallback or seen[-1][1] > seen[0][1]
+    starts_afresh = kind is ATCallback or options
+    assert starts_afresh or seen[-1][1] > seen[0][1]
 
 
 @pytest.mark.parametrize('norm', [2, math.inf])
