@@ -14,11 +14,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from .method import Method
 from fastai.data.transforms import Normalize
 from torch import Tensor, nn
 
 from .core import require
+from .method import Method
 from .passes import extra_pass
 from .ranks import mean_over_ranks
 from .sites import watch

@@ -11,10 +11,10 @@ from contextlib import contextmanager
 from itertools import islice
 
 import torch
-from .method import Method, prefixed, under
 from torch import Tensor
 
 from .core import require
+from .method import Method, prefixed, under
 from .sites import evaluating
 from .speed import training_norms
 

@@ -19,7 +19,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from .method import Method, check_combination  # noqa: F401
 from fastai.callback.core import Callback
 
 from .adversarial import ATCallback, LDATCallback, MATCallback, UATCallback
@@ -28,6 +27,7 @@ from .core import UserError, require, unknown
 from .dfp import DFPCallback
 from .gradients import ANDMaskCallback, IGACallback, MLDGCallback
 from .heads import MTLCallback, RSCCallback, SagNetCallback
+from .method import Method, check_combination  # noqa: F401
 from .mixing import MixStyleCallback, MixupCallback
 from .noise import RandomNoiseCallback
 from .penalties import CORALCallback, DANNCallback, GroupDROCallback, IRMCallback, MMDCallback, VRExCallback

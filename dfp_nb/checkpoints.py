@@ -16,13 +16,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from .method import Method, laid_out_like, optimiser_state, prefixed, under
 from fastai.callback.core import Callback, CancelFitException
 from torch import Tensor
 from tqdm import tqdm
 
 from .averaging import SWAD, WeightAverage
 from .core import UserError
+from .method import Method, laid_out_like, optimiser_state, prefixed, under
 from .ranks import rank
 from .runs import Run
 from .scores import Scorer, selected

@@ -9,12 +9,12 @@ __all__ = ['gradient_of', 'GradientMethod', 'and_mask', 'ANDMaskCallback', 'IGAC
 from collections.abc import Sequence
 
 import torch
-from .method import Method
 from torch import Tensor
 from torch.func import functional_call
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .core import require
+from .method import Method
 from .passes import extra_pass
 
 # %% ../nbs/34_gradients.ipynb #e4f168c3

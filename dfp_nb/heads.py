@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from .method import Method
 from torch import Tensor, nn
 
 from .augment import beside
 from .core import require
+from .method import Method
 from .models import MarginalLinear, add_marginal
 from .speed import autocast
 

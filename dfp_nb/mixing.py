@@ -10,11 +10,11 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from .method import Method
 from torch import Tensor
 
 from .augment import beside
 from .core import require
+from .method import Method
 from .sites import Site, SiteChoice, choose, tapped
 
 # %% ../nbs/32_mixing.ipynb #d4baddc8

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from .method import Method
 from torch import Tensor
 
 from .core import require
+from .method import Method
 from .sites import Site, SiteChoice, Where, choose, tapped
 from .speed import autocast
 

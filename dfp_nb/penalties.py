@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from .method import Method, optimiser_state
 from torch import Tensor, nn
 
 from .core import require
+from .method import Method, optimiser_state
 
 # %% ../nbs/31_penalties.ipynb #3751a1a6
 class Penalty(Method):
