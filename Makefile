@@ -11,7 +11,7 @@ demo: $(READY)  ## Train DFP on the built-in digits
 
 setup: $(READY)  ## Make the development environment in .venv
 
-$(READY): settings.ini constraints.txt pyproject.toml setup.py
+$(READY): settings.ini constraints.txt setup.py
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev,onnx]'
 	ln -sf nbdev-test $(BIN)/nbdev_test
