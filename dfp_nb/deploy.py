@@ -9,7 +9,7 @@ __all__ = ['deploy', 'describe_estimate']
 from pathlib import Path
 from typing import Any
 
-from .callbacks import find_methods
+from .callbacks import find_methods, sources_needed
 from .core import require
 from .datasets import load_table
 from .experiments import train
@@ -32,7 +32,7 @@ def deploy(
     "The run that was trained on every site, and the estimate of its metrics at a new one."
     changes, rows = merge_changes(set, **options), find_methods(method)
     sites = load_table(data, resolve(recipe, rows, {}, changes)[0].columns)[0].domain.nunique()
-    least = 1 + max(1, *(getattr(row.callback, 'least_domains', 0) for row in rows.values()))
+    least = 1 + sources_needed(rows)
     require(sites >= least, f'To hold one site out, {method} needs {least} sites, and the data has {sites}. '
                             + ('Use --method erm.' if sites > 1 else 'Use dfp-train --method erm.'))
     run = train(data, [], method, recipe, seed=seed, set=changes, out=out)

@@ -23,7 +23,7 @@ from tqdm import tqdm
 
 from . import __version__
 from .averaging import SWAD, WeightAverage
-from .callbacks import find_methods, make_callbacks
+from .callbacks import find_methods, make_callbacks, sources_needed
 from .checkpoints import CHECKPOINT, Checkpoints, Progress, Steps, publish, restore, seed_everything
 from .core import listing, require, say
 from .data import loaders
@@ -53,7 +53,7 @@ class Experiment:
         self.data = prepare(data, dataset.test_domain if dataset and test_domain is None else test_domain,
                             settings.size, seed, settings.val_share, settings.columns, settings.levels,
                             settings.skip_unreadable, settings.cache_gb, shared_cache)
-        least = max([getattr(type(callback), 'least_domains', 0) for callback in self.callbacks], default=0)
+        least = sources_needed(rows)
         require(len(self.data.sources) >= least,
                 f'{method} needs at least {least} source domains, and has only {", ".join(self.data.sources)}. '
                 'Use --method erm, or add a domain (root/domain/class/image).')

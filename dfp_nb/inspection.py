@@ -15,10 +15,9 @@ from PIL import Image, ImageDraw, ImageFont
 
 from .core import UserError, listing, require
 from .datasets import count_remarks, load_table
-from .images import FULL_RANGE, fit_levels
 from .pixels import Pixels
 from .recipes import Changes, resolve, split_changes
-from .splits import class_remarks
+from .splits import class_remarks, levels_of
 
 # %% ../nbs/68_inspection.ipynb #93d0ce31
 def _copies(table: pd.DataFrame) -> tuple[list[str], list[str]]:
@@ -80,7 +79,7 @@ def inspect(
     problems += [f'Cannot read {problem}.' for problem in table.problem.dropna()]
     table, deep = table[table.problem.isna()], table.dropna(subset='high')
     require(len(table), f'No image can be read. {listing(problems, 1)}')
-    pixels.levels = settings.levels or (fit_levels(deep.low.min(), deep.high.max()) if len(deep) else FULL_RANGE)
+    pixels.levels = settings.levels or levels_of(table)
     clashes, copies = _copies(table)
     remarks = count_remarks(data, len(table)) + class_remarks(table) + copies
     if len(deep):

@@ -33,9 +33,9 @@ def _jobs(study: Study) -> list[Job]:
 
 
 def _checked(jobs: list[Job], folder: Path) -> list[Job]:
-    def experiment(job: Job, **changes: Any) -> Experiment:
+    def experiment(job: Job) -> Experiment:
         return Experiment(job.data, job.test_domain, job.method, job.recipe, job.seed,
-                          job.changes | {'device': 'cpu', **changes}, folder / 'pixels')
+                          job.changes | {'device': 'cpu'}, folder / 'pixels')
 
     for job in {job.method: job for job in sorted(jobs, key=lambda job: len(job.test_domain))}.values():
         experiment(job)

@@ -26,7 +26,7 @@ from .callbacks import METHODS, DFPCallback
 from .data import domain_dls
 from .datasets import load_table
 from .experiments import train
-from .models import create_model
+from .models import create_model, last_linear
 from .predict import load_model
 from .speed import pick_device, pick_precision, training_norms
 
@@ -83,8 +83,7 @@ class Case:
     def plain_step(self, method: str) -> float:
         "A step of the plain ERM, or of the literal DFP."
         model, sources = self._model(), self.table[self.table.domain != self.test]
-        width = [layer for layer in model.modules() if isinstance(layer, nn.Linear)][-1].in_features
-        head = nn.Linear(width, sources.domain.nunique()).to(self.device)
+        head = nn.Linear(last_linear(model).in_features, sources.domain.nunique()).to(self.device)
         optimiser, times = torch.optim.Adam([*model.parameters(), *head.parameters()], 5e-5), []
         for x, y, domain in plain.batches(sources, self.size, self.bs, self.steps + 1, self.device):
             if method == 'erm':
@@ -106,10 +105,10 @@ class Case:
             learn.fit(self.steps + 1, 5e-5)
         return Clock.seconds
 
-    def whole_run(self, out: str, changes: str = '') -> float:
+    def whole_run(self, out: str) -> float:
         "ERM through `dfp-train`, from the files to the summary."
         start = _now()
-        self._train('erm', self.steps, f'eval_every={max(1, self.steps // 3)},{changes}', out)
+        self._train('erm', self.steps, f'eval_every={max(1, self.steps // 3)}', out)
         return _now() - start
 
     def plain_run(self) -> float:
