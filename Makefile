@@ -4,7 +4,7 @@ READY := .venv/.ready
 QUARTO := $(CURDIR)/.venv/quarto
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo setup test test-slurm lint export readme
+.PHONY: demo setup test test-slurm lint export readme docs
 
 demo: $(READY)  ## Train DFP on the built-in digits
 	$(BIN)/dfp-train
@@ -33,9 +33,17 @@ export: $(READY)  ## Write dfp_nb/ from the notebooks
 	$(BIN)/nbdev-export
 
 # Without Quarto on PATH, nbdev would try to download it; conda-forge's is used instead.
-readme: $(READY)  ## Write README.md from nbs/index.ipynb
-	@if command -v quarto >/dev/null; then $(BIN)/nbdev-readme; \
-	elif command -v micromamba >/dev/null; then \
-	  test -x $(QUARTO)/bin/quarto || micromamba create --quiet --yes -p $(QUARTO) -c conda-forge quarto; \
-	  micromamba run -p $(QUARTO) $(BIN)/nbdev-readme; \
-	else echo 'The README needs Quarto. Install it, or install micromamba.' >&2; exit 1; fi
+define with_quarto
+@if command -v quarto >/dev/null; then $(1); \
+elif command -v micromamba >/dev/null; then \
+  test -x $(QUARTO)/bin/quarto || micromamba create --quiet --yes -p $(QUARTO) -c conda-forge quarto; \
+  micromamba run -p $(QUARTO) $(1); \
+else echo 'This needs Quarto. Install it, or install micromamba.' >&2; exit 1; fi
+endef
+
+readme: $(READY)  ## Write README.md from nbs/index.ipynb, with its links made to start from the root
+	$(call with_quarto,$(BIN)/nbdev-readme)
+	perl -pi -e 's{\]\((?:\./)?([\w/]+\.(?:ipynb|png))}{](nbs/$$1}g' README.md
+
+docs: $(READY)  ## Build the site in _docs/
+	$(call with_quarto,$(BIN)/nbdev-docs)

@@ -35,7 +35,8 @@ class WeightAverage(Method):
     def after_step(self) -> None:
         if self.train_iter < self.start:
             return
-        weights = {f'mean/{name}': weight.detach() for name, weight in self.model.named_parameters()}
+        weights = {f'mean/{name}': weight.detach() for name, weight in self.model.named_parameters()
+                   if weight.requires_grad}
         count = int(self.memory['count']) + 1
         self.memory['count'] = torch.tensor(count)
         if count == 1:

@@ -109,7 +109,7 @@ class Bench:
         rows = [['Backbone', 'Pixels', 'ERM images/s', 'Over plain ERM', 'DFP images/s', 'Over literal DFP',
                  'DFP\'s cost in ERM steps']]
         cases = [('small_cnn', 32, 40), ('resnet18.tv_in1k', 32, 10), ('resnet50.tv_in1k', 224, 1),
-                 ('vit_small_patch14_dinov2.lvd142m', 168, 2)]
+                 (self.facts['arch'], 112, 2)]
         for arch, size, steps in cases[:1 if self.quick else None]:
             calls = [[kind, method] for kind in ('plain_step', 'step') for method in ('erm', 'dfp')]
             (plain, literal, erm, dfp), _ = self._ask(self._case(self.few, arch, size, steps=steps), *calls)
@@ -147,11 +147,14 @@ class Bench:
             'dfp-train': ['--steps', 20, '--out', run], 'dfp-predict': [run, digits], 'dfp-evaluate': [run, digits],
             'dfp-export': [run], 'dfp-inspect': [], 'dfp-sweep': ['--trials', 1, '--steps', 20, '--out', swept],
             'dfp-report': [swept], 'dfp-deploy': ['--steps', 20, '--out', self.scratch / 'deployed']}
+        jobs |= {'dfp-inspect --shift': [], 'dfp-report --format html': [run]}
         jobs = {name: job for name, job in jobs.items() if name != 'dfp-export' or find_spec('onnxscript')}
         names = [entry.name for entry in distribution('dfp_nb').entry_points.select(group='console_scripts')]
-        seconds = {name: f'{timed(_command(name, *job))[0]:.1f}' for name, job in jobs.items() if not self.quick}
+        seconds = {name: f'{timed(_command(*name.split(), *job))[0]:.1f}' for name, job in jobs.items()
+                   if not self.quick}
+        starts = {name: f'{timed(_command(name, "--help"))[0]:.2f}' for name in names}
         return [['Command', '--help, s', 'Job, s'],
-                *([name, f'{timed(_command(name, "--help"))[0]:.2f}', seconds.get(name, '')] for name in names)]
+                *([name, starts.get(name, ''), seconds.get(name, '')] for name in sorted(starts | seconds))]
 
 # %% ../nbs/82_benchmark.ipynb #dcd391b6
 PARTS = ('steps', 'runs', 'backbones', 'methods', 'scale', 'commands')

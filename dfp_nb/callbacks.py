@@ -58,6 +58,7 @@ class Row:
     callback: type[Callback] | None
     space: Mapping[str, Draw] = field(default_factory=dict)
     paper: Mapping[str, Any] = field(default_factory=dict)
+    default: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def parameters(self) -> dict[str, inspect.Parameter]:
@@ -81,8 +82,8 @@ _ANNEALED = {'weight': between(-1, 5, 10), 'anneal': between(0, 4, 10, int)}
 METHODS = {
     'erm': Row(None),
     'dfp': Row(DFPCallback, {'eps': _STRENGTHS, 'alpha': one_of(0.9, 0.99), 'p': one_of(1, 2, math.inf)},
-               paper={'scale': 'batch', 'eps': 0.05}),
-    'noise': Row(RandomNoiseCallback, {'sigma': _STRENGTHS}),
+               paper={'scale': 'batch', 'eps': 0.05}, default={'sites': 'trained', 'detach': True}),
+    'noise': Row(RandomNoiseCallback, {'sigma': _STRENGTHS}, default={'sites': 'trained'}),
     'at': Row(ATCallback, _BOUND, _ADVERSARY),
     'uat': Row(UATCallback, _BOUND, _ADVERSARY),
     'mat': Row(MATCallback, _BOUND | {'k': one_of(5, 10, 15, 20), 'weight_step': between(-3, -2, 10)}, _ADVERSARY),

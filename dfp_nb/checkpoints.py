@@ -104,6 +104,7 @@ class Checkpoints(Callback):
         self.every, self.total, self.score_test = settings['eval_every'], settings['steps'], settings['score_test']
         self.unread: list[Tensor] = []
         self.losses: list[float] = []
+        self.mistakes: dict[str, Any] = {}  # of the selected checkpoint, if this process scored it
 
     def _stop(self, step: int) -> None:
         kept = f' The best model so far, of step {selected(self.results)["step"]}, is kept.' if self.results else ''
@@ -138,6 +139,7 @@ class Checkpoints(Callback):
                        if isinstance(callback, Method) and (figures := callback.report())}
             self.results, self.losses = [*self.results, result], []
             weights = self.model.state_dict() if selected(self.results) is result else {}
+            self.mistakes = dict(self.scorer.mistakes) if weights else self.mistakes
             best = {f'best/{name}': value.clone() for name, value in weights.items()}
         text = torch.frombuffer(bytearray(json.dumps(self.results).encode()), dtype=torch.uint8)
         checkpoint = snapshot(self.learn) | best | {'results': text}

@@ -36,7 +36,7 @@ class _Parser(argparse.ArgumentParser):
         add('data', nargs='?', metavar='DATA', help='a folder of domain/class/image, a CSV or Parquet table of path, '
                                                     'label and domain, or the name of a data set (default: digits)')
         add('--recipe', help='default or paper')
-        add('--arch', metavar='NAME', help='a timm backbone, such as resnet18.tv_in1k (default: DINOv2 ViT-S/14)')
+        add('--arch', metavar='NAME', help='a timm backbone, such as resnet18.tv_in1k (default: DINOv2 ViT-B/14)')
         add('--size', type=int, help='side of the images, in pixels')
         add('--bs', type=int, help='images from each source domain in a step')
         add('--steps', type=int, metavar='N', help='training steps')
@@ -142,12 +142,13 @@ def sweep(argv: Sequence[str] | None = None) -> None:
 # %% ../nbs/90_cli.ipynb #a97c98a2
 def report(argv: Sequence[str] | None = None) -> None:
     "The `dfp-report` command."
-    parser = _Parser('dfp-report', 'Print the tables of a sweep: one of ours, or one of DomainBed\'s.')
+    parser = _Parser('dfp-report', 'Print the tables of a sweep, ours or DomainBed\'s, or the page of one run.')
     add = parser.add_argument
-    add('dir', metavar='DIR', help='a folder with runs anywhere below it')
+    add('dir', metavar='DIR', help='a folder with runs anywhere below it; or one run, with --format html')
     add('--selection', help='train (default), loo, or oracle, which sees the test domain')
     add('--format', help='md (default), json, csv, latex or html')
     add('--by', metavar='SETTING', help='give each value of a setting its own row, as in --by dfp.where')
+    add('--data', metavar='FOLDER', help='for the page of one run: where its images are, if they have moved')
     options = parser.options(argv)
     with parser.running('report'):
         from dfp_nb.report import report
@@ -160,6 +161,7 @@ def inspect(argv: Sequence[str] | None = None) -> None:
     add = parser.add_argument
     add('data', nargs='?', metavar='DATA', help='a folder, a table or the name of a data set (default: digits)')
     add('--sheet', metavar='FILE', help='save a contact sheet, such as sheet.png')
+    add('--shift', action='store_true', help='measure the diversity and correlation shift of each domain')
     add('--set', action='append', metavar='NAME=VALUE,...', help='column names and levels, as for dfp-train')
     options = parser.options(argv)
     with parser.running('inspection'):

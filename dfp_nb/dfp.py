@@ -14,14 +14,13 @@ import torch
 import torch.nn.functional as F
 from fastcore.basics import patch
 from torch import Tensor, nn
-from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from .core import require
 from .models import last_linear
 from .noise import SiteNoise
-from .passes import extra_pass
+from .passes import extra_pass, site_gradients
 from .ranks import mean_over_ranks
-from .sites import Site, SiteChoice, Where, tapped
+from .sites import Site, SiteChoice, Where
 
 # %% ../nbs/23_dfp.ipynb #967db35a
 Scale = Literal['batch', 'sample', 'relative']
@@ -49,7 +48,7 @@ class DFPCallback(SiteNoise):
 
     def __init__(
         self,
-        eps: float = 0.03,  # strength of the noise
+        eps: float = 0.005,  # strength of the noise
         alpha: float = 0.9,  # weight of the class loss; the domain loss has the rest
         p: float = 2,  # order of the norm: the paper tries 1, 2 and inf
         scale: Scale = 'relative',  # what the norm runs over
@@ -58,6 +57,7 @@ class DFPCallback(SiteNoise):
         n_domains: int | None = None,  # needed only if neither the loaders nor the first batch tell it
         lr_mult: float = 1.0,  # the domain head's learning rate, as a multiple of that of the model's last group
         every: int = 1,  # run the first pass only every so many steps
+        detach: bool = False,  # keep the domain loss out of the backbone
     ):
         super().__init__(where, sites)
         require(0 <= eps < math.inf and 0 <= lr_mult < math.inf, 'eps and lr_mult must be 0 or more.')
@@ -65,7 +65,7 @@ class DFPCallback(SiteNoise):
         require(float(p) >= 1 and every >= 1, 'p and every must be 1 or more.')
         require(scale in ('batch', 'sample', 'relative'), f"scale is {scale!r}. Use 'batch', 'sample' or 'relative'.")
         self.eps, self.alpha, self.p, self.scale = eps, alpha, float(p), scale
-        self.n_domains, self.lr_mult, self.every = n_domains, lr_mult, every
+        self.n_domains, self.lr_mult, self.every, self.detach = n_domains, lr_mult, every, detach
         self.plain_mean = scale != 'batch'
 
     @property
@@ -89,42 +89,33 @@ class DFPCallback(SiteNoise):
         self.memory = {name: value for name, value in self.memory.items() if not name.startswith('power')}
         self.memory['hits'] = torch.zeros(2, device=self.xb[0].device)
 
-    def _domain_logits(self) -> Tensor:
+    def _domain_logits(self, detach: bool = False) -> Tensor:
         require(self.features is not None, 'No hook reached the model. If it is compiled, pass the plain model.')
         with torch.autocast(self.features.device.type, enabled=False):
-            logits: Tensor = self.nets['head'](self.features)
+            logits: Tensor = self.nets['head'](self.features.detach() if detach else self.features)
         return logits
 
 # %% ../nbs/23_dfp.ipynb #6261b350
 @patch
 def sensitivities(self: DFPCallback) -> dict[Site, Tensor]:
     "The signed standard deviation of each site's noise, from a clean pass over the batch."
-    edges: dict[Site, GradientEdge] = {}
     z_norms: dict[Site, Tensor] = {}
 
-    def mark(site: Site, z: Tensor) -> Tensor:
+    def visit(site: Site, z: Tensor) -> None:
         require(self.scale == 'batch' or len(z) == len(self.domain),
                 f"Site {site.name} does not have the images along its first axis. Leave it out, or use scale='batch'.")
         if self.scale == 'relative':
             z_norms[site] = image_norms(z, self.p)
-        if not z.requires_grad:
-            z = z + z.new_zeros((), requires_grad=True)
-        elif not self.in_place(site) and self.where == 'pre':
-            z = z.view_as(z)  # counts the path through the activation alone, as the noise will
-        elif z._base is not None:
-            z = z.clone()  # a view that is written to loses its place in the graph
-        if z.requires_grad:
-            edges[site] = get_gradient_edge(z)
-        return z
 
-    with extra_pass(self.learn), tapped(self.chosen, self.where, mark), self.catching_features():
-        self.model(*self.xb)
-        require(edges, "No gradient reaches any site. Use the plain model, and freeze with requires_grad, not no_grad.")
-        loss = F.cross_entropy(self._domain_logits(), self.domain, reduction='sum')
+    def domain_loss() -> Tensor:
+        with extra_pass(self.learn), self.catching_features():
+            self.model(*self.xb)
+            return F.cross_entropy(self._domain_logits(), self.domain, reduction='sum')
+
+    found = site_gradients(domain_loss, self.chosen, self.where, visit)
     self.features = None
-    found = dict(zip(edges, torch.autograd.grad(loss, list(edges.values()), allow_unused=True), strict=True))
-    return {site: signed_sigma(g, z_norms.get(site, 1.0), self.eps, self.p, self.scale)
-            for site in edges if (g := found.pop(site)) is not None}
+    return {site: signed_sigma(found.pop(site), z_norms.get(site, 1.0), self.eps, self.p, self.scale)
+            for site in list(found)}
 
 # %% ../nbs/23_dfp.ipynb #7f0ce3f2
 @patch
@@ -157,7 +148,7 @@ def sigma_at(self: DFPCallback, site: Site) -> Tensor | float:
 # %% ../nbs/23_dfp.ipynb #91900111
 @patch
 def objective(self: DFPCallback, loss: Tensor) -> Tensor:
-    logits = self._domain_logits()
+    logits = self._domain_logits(self.detach)
     hits = self.memory['hits'].mul_(0.95)
     hits[0] += (logits.argmax(1) == self.domain).sum()
     hits[1] += len(logits)

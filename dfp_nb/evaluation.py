@@ -6,7 +6,6 @@
 __all__ = ['evaluate', 'describe_evaluation']
 
 # %% ../nbs/56_evaluation.ipynb #3dbad3d3
-import json
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +43,7 @@ def evaluate(
     pixels.levels = model.config['preprocessing']['levels']
     rows = readable(table.join(pixels.survey()), settings.skip_unreadable)
     require(len(rows), 'None of the images can be read.')
-    trained_on = json.loads((Path(run) / 'seen.json').read_bytes()) if Run(run).has('seen.json') else []
+    trained_on = Run(run).read('seen.json') if Run(run).has('seen.json') else []
     seen = rows.digest.str[:16].isin(trained_on)
     old = seen.groupby(rows.domain).transform('all')
     rows = rows.assign(y=pd.Index(model.classes).get_indexer(rows.label), held=False)

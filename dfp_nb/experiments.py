@@ -6,6 +6,7 @@
 __all__ = ['Experiment', 'carry_out', 'train', 'describe']
 
 # %% ../nbs/54_experiments.ipynb #ed6a06b3
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
@@ -29,7 +30,7 @@ from .core import listing, require, say
 from .data import loaders
 from .datasets import data_name, named
 from .metrics import metric_table, over_domains
-from .models import backbone_facts, create_model, model_arguments
+from .models import backbone_facts, create_model, freeze, head_of, model_arguments, zero_head
 from .ranks import AverageGradients, TakeShare, joined, rank, wait_for_ranks, world_size
 from .recipes import Changes, Settings, for_data, merge_changes, resolve
 from .runs import FORMAT, Run, as_json, folder_name, identity
@@ -77,6 +78,9 @@ class Experiment:
         size = self.data.pixels.size
         seed_everything(self.seed, 0)
         model = create_model(settings.arch, len(self.data.classes), size, settings.pretrained)
+        freeze(model, settings.frozen or 0)
+        if settings.zero_head:
+            zero_head(model)
         dls = loaders(self.data, settings.bs, self.seed, settings.augmentation,
                       [Normalize.from_stats(facts['mean'], facts['std'], cuda=False)], settings.workers, self.device,
                       bool(settings.balance))
@@ -97,8 +101,7 @@ def _check_ranks(callbacks: Sequence[Callback], bs: int) -> None:
 
 
 def _backbone_and_head(model: Any) -> list[list[nn.Parameter]]:
-    head = model.get_classifier() if hasattr(model, 'get_classifier') else model[-1]
-    in_head = {id(parameter) for parameter in nn.ModuleList(head if isinstance(head, tuple) else [head]).parameters()}
+    in_head = {id(weight) for weight in head_of(model).parameters()}
     return [[weight for weight in model.parameters() if (id(weight) in in_head) == last] for last in (False, True)]
 
 
@@ -112,7 +115,7 @@ def _description(data: DomainData, settings: Settings) -> dict[str, Any]:
             'versions': {'dfp_nb': __version__} | {name: version(name) for name in ('torch', 'fastai', 'timm')}}
 
 # %% ../nbs/54_experiments.ipynb #878d3979
-def _fit(experiment: Experiment, learn: TunedLearner, run: Run) -> None:
+def _fit(experiment: Experiment, learn: TunedLearner, run: Run) -> Checkpoints:
     settings: Any = experiment.settings
     results = []
     if run.has(CHECKPOINT):
@@ -128,13 +131,25 @@ def _fit(experiment: Experiment, learn: TunedLearner, run: Run) -> None:
     if done < settings.steps:
         with tqdm(total=settings.steps, initial=done, unit='step', leave=False, disable=bool(rank()) or None) as bar:
             learn.fit(1, cbs=[steps, saver, Progress(bar, lambda: saver.results)])
+    return saver
 
 
-def _finish(experiment: Experiment, model: nn.Module, run: Run) -> None:
+def _write_mistakes(run: Run, root: Path, by_domain: Mapping[str, Any]) -> None:
+    for mistake in (mistake for own in by_domain.values() for mistake in own['worst']):
+        mistake['path'] = mistake['path'].removeprefix(f'{root}{os.sep}')
+    run.write('mistakes.json', {'root': str(root), 'domains': dict(sorted(by_domain.items()))})
+
+
+def _finish(experiment: Experiment, model: nn.Module, saver: Checkpoints, run: Run) -> None:
     data, best = experiment.data, selected(run.results)
     model.load_state_dict(run.tensors('model.safetensors'))
+    scorer = Scorer(data.pixels, experiment.config)
     tested = {name: value for name, value in best.items() if name.startswith('test_')}
-    tested = tested or Scorer(data.pixels, experiment.config).test(model, data.part('test'), best['temperature'])
+    if not saver.mistakes:  # the checkpoint was selected before the run was resumed
+        scorer.validation(model, data.part('valid'))
+    if not (tested and saver.mistakes):
+        tested = scorer.test(model, data.part('test'), best['temperature']) | tested
+    _write_mistakes(run, data.root, saver.mistakes | scorer.mistakes)
     run.write('seen.json', sorted(set(data.table.digest[data.table.domain.isin(data.sources)].str[:16])))
     run.write('summary.json', {
         **{name: best[name] for name in ('step', 'val_acc', 'temperature', 'val_metrics')}, **tested,
@@ -159,9 +174,9 @@ def carry_out(experiment: Experiment, out: str | Path | None) -> Run:
     with nullcontext() if rank() else run.claimed(experiment.config):
         wait_for_ranks()
         if not run.has('summary.json'):
-            _fit(experiment, learn, run)
+            saver = _fit(experiment, learn, run)
             if rank() == 0:
-                _finish(experiment, learn.model, run)
+                _finish(experiment, learn.model, saver, run)
                 (run.path / CHECKPOINT).unlink()
         wait_for_ranks()
     return run

@@ -17,6 +17,7 @@ from .core import UserError, listing, require
 from .datasets import count_remarks, load_table
 from .pixels import Pixels
 from .recipes import Changes, resolve, split_changes
+from .shift import shift_table, verdict
 from .splits import class_remarks, levels_of
 
 # %% ../nbs/68_inspection.ipynb #93d0ce31
@@ -57,10 +58,14 @@ class Inspection:
     problems: list[str]
     remarks: list[str]
     sheet: Image.Image
+    shift: pd.DataFrame | None = None
 
     def __str__(self) -> str:
         totals = self.counts.sum().to_frame('(total)').T
         parts = [pd.concat([self.counts, totals]).to_string()]
+        if self.shift is not None:
+            table = self.shift.to_string(float_format='{:.2f}'.format, na_rep='-')
+            parts.append(f'Shift from the other domains, from 0 to 1:\n{table}\n{verdict(self.shift)}')
         for title, lines in ('Problems', self.problems), ('Remarks', self.remarks):
             parts += ['\n'.join([f'{title}:', *(f'- {line}' for line in lines)])] if lines else []
         return '\n\n'.join(parts + ([] if self.problems else ['No problem found.']))
@@ -70,11 +75,12 @@ def inspect(
     data: str | Path = 'digits',  # a folder, a CSV or Parquet table, or the name of a data set
     set: Changes = None,  # the settings that bear on reading: column names and `levels`
     sheet: str | Path | None = None,  # where to save the contact sheet
+    shift: bool = False,  # also measure each domain's diversity and correlation shift
 ) -> Inspection:
     "Read every image of `data`, and say what training would meet."
     settings, problems = resolve('default', {}, {}, split_changes(set))[0], list[str]()
     table, base = load_table(data, settings.columns, problems.append)
-    pixels = Pixels(table.path, SIDE, cache_gb=0)
+    pixels = Pixels(table.path, SIDE, settings.cache_gb * shift)
     table = table.join(pixels.survey()).assign(name=table.path.str.removeprefix(str(base)).str.lstrip('/\\'))
     problems += [f'Cannot read {problem}.' for problem in table.problem.dropna()]
     table, deep = table[table.problem.isna()], table.dropna(subset='high')
@@ -91,6 +97,8 @@ def inspect(
                 for domain, count in table.groupby('domain').size().items() if count < 25]
     found = Inspection(pd.crosstab(table.label, table.domain).rename_axis(index=None, columns=None), problems + clashes,
                        remarks, contact_sheet(table, pixels))
+    if shift:
+        found.shift = shift_table(table, pixels)
     if sheet is not None:
         try:
             found.sheet.save(sheet)

@@ -71,15 +71,11 @@ class SiteNoise(Method):
         self.memory['received'] = torch.zeros(len(self.chosen), device=self.xb[0].device)
         self._float32: bool | None = None
 
-    def in_place(self, site: Site) -> bool:
-        "Whether the activation is about to overwrite the site's tensor."
-        return self.where == 'pre' and bool(getattr(site.module, 'inplace', False))
-
     def _add(self, site: Site, z: Tensor) -> Tensor:
         sigma, normal = self.sigma_at(site), self.normals.like(z, self.rng)
         clean = z.detach().clone() if self._measuring else None
         sigma = sigma.to(z.dtype) if isinstance(sigma, Tensor) else z.new_full((), sigma)
-        out = z.addcmul_(sigma, normal) if self.in_place(site) else z.addcmul(sigma, normal)
+        out = z.addcmul_(sigma, normal) if self.where == 'pre' and site.in_place else z.addcmul(sigma, normal)
         if clean is not None:
             self._measure(site, clean, out.detach(), sigma * normal)
         self._reached += 1

@@ -27,7 +27,7 @@ from .speed import Precision
 from .splits import DomainData
 
 # %% ../nbs/50_recipes.ipynb #896273e5
-DEFAULT_ARCH = 'vit_small_patch14_dinov2.lvd142m'
+DEFAULT_ARCH = 'vit_base_patch14_dinov2.lvd142m'
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,14 @@ class Settings:
     "How to train, apart from the method."
     arch: str = DEFAULT_ARCH
     pretrained: bool = True
-    size: int | None = None  # 168 for the default backbone; else its own, up to 224
+    size: int | None = None  # 112 for the default backbone; else its own, up to 224
     bs: int = 8  # images from each source domain in a step
-    steps: int | None = None  # 600 for 3,000 to 12,000 training images; doubled for four times as many
+    steps: int | None = None  # on PACS, 150 for a pretrained transformer, else 600; more for more images or classes
     eval_every: int | None = None  # a tenth of the steps, and at least 100; for SWAD, a twentieth
     lr: float | None = None  # of the backbone: 1e-5 for a transformer, 5e-5 for a CNN, 2e-3 without pretraining
     head_lr: float | Literal['lr'] | None = None  # of the last layer: 1e-3, or `lr` without pretraining
+    zero_head: bool | None = None  # start the last layer at zero: if pretrained
+    frozen: float | None = None  # share of the blocks, from the input on, not trained: half of a pretrained transformer
     weight_decay: float = 0.0
     warmup: int | None = None  # steps over which `lr` rises: 50, or a quarter of a shorter run
     average: Literal['none', 'mean', 'swad'] = 'mean'  # of the weights after the warm-up
@@ -72,6 +74,7 @@ class Settings:
             if isinstance(value, int | float):
                 require(least <= value < math.inf, f'{name} is {value}. It must be {least} or more.')
         require(not self.levels or self.levels[0] < self.levels[1], 'levels must be (black, white), with black lower.')
+        require((self.frozen or 0) <= 1, f'frozen is {self.frozen}. It is a share of the blocks, from 0 to 1.')
         _ = self.augmentation  # which checks its own settings
 
     @property
@@ -87,7 +90,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     'default': {},
     'paper': {'arch': 'resnet18.tv_in1k', 'size': 224, 'bs': 32, 'eval_every': 300, 'lr': 5e-5, 'head_lr': 'lr',
               'warmup': 0, 'average': 'none', 'freeze_bn': False, 'precision': 'float32', 'val_share': 0.1,
-              'crop': 0.8, 'trivial': False, 'jitter': 0.4, 'balance': False},
+              'crop': 0.8, 'trivial': False, 'jitter': 0.4, 'balance': False, 'zero_head': False, 'frozen': 0.0},
 }
 
 # %% ../nbs/50_recipes.ipynb #6e09601e
@@ -146,7 +149,7 @@ def resolve(recipe: str, methods: Mapping[str, Row], preset: Mapping[str, Any],
     for method, row in methods.items():
         hints |= {f'{method}.{name}': each.annotation for name, each in row.parameters.items()}
         values |= {f'{method}.{name}': each.default for name, each in row.parameters.items()}
-        for name, value in row.paper.items() if recipe == 'paper' else []:
+        for name, value in (row.paper if recipe == 'paper' else row.default).items():
             values[f'{method}.{name}' if name in row.parameters else name] = value
     for name, value in changes.items():
         owner = name.partition('.')[0]
@@ -167,9 +170,10 @@ def _fill(settings: Settings, **values: Any) -> Settings:
 
 def _for_backbone(settings: Settings) -> Settings:
     facts, pretrained = backbone_facts(settings.arch), settings.pretrained and settings.arch not in SMALL_NETWORKS
-    settings = _fill(settings, size=168 if settings.arch == DEFAULT_ARCH else min(224, facts['size']),
+    settings = _fill(settings, size=112 if settings.arch == DEFAULT_ARCH else min(224, facts['size']),
                      lr=(1e-5 if facts['fixed'] else 5e-5) if pretrained else 2e-3,
-                     head_lr=1e-3 if pretrained else 'lr', freeze_bn=pretrained)
+                     head_lr=1e-3 if pretrained else 'lr', freeze_bn=pretrained, zero_head=pretrained,
+                     frozen=0.5 if pretrained and facts['fixed'] else 0.0)
     head_lr = settings.lr if settings.head_lr == 'lr' else settings.head_lr
     return replace(settings, pretrained=pretrained, head_lr=head_lr)
 
@@ -179,7 +183,9 @@ def for_data(settings: Settings, recipe: str, data: DomainData) -> Settings:
     if recipe == 'paper':
         steps = 7000 if {*data.sources, *data.tests} == {'art_painting', 'cartoon', 'photo', 'sketch'} else 5100
     else:
-        steps = int(600 * 2 ** max(-1, round(math.log(len(data.part('train')) / 6000, 4))))
+        work = len(data.part('train')) / 6000 * max(1, len(data.classes) / 7)
+        usual, least = (150, 150) if settings.pretrained and backbone_facts(settings.arch)['fixed'] else (600, 300)
+        steps = max(least, int(usual * 2 ** round(math.log(work, 4))))
     steps = settings.steps or steps
     eval_every = max(1, steps // 20) if settings.average == 'swad' else max(100, steps // 10)
     settings = _fill(settings, steps=steps, eval_every=eval_every, warmup=min(50, steps // 4),

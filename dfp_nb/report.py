@@ -6,9 +6,7 @@
 __all__ = ['Table', 'FORMATS', 'markdown_table', 'report']
 
 # %% ../nbs/67_report.ipynb #be20d732
-import base64
 import csv
-import html
 import io
 import json
 import re
@@ -16,9 +14,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from .core import as_text, say, unknown
+from .core import as_text, require, say, unknown
 from .findings import Findings, caption, find
+from .markup import html_table, page, picture, tag
 from .records import read_records
+from .runs import Run
 
 # %% ../nbs/67_report.ipynb #c461bdd2
 Table = list[list[str]]
@@ -95,7 +95,7 @@ def _plot(findings: Findings) -> str:
     from matplotlib.figure import Figure
     methods, columns = findings.methods, min(4, len(findings.domains))
     lines = -(-len(findings.domains) // columns)
-    figure = Figure((2.2 * columns + 1, lines * (0.3 * len(methods) + 1)), layout='constrained')
+    figure = Figure((2.2 * columns + 1, lines * (0.3 * len(methods) + 1)), 110, layout='constrained')
     for place, domain in enumerate(findings.domains):
         axis = figure.add_subplot(lines, columns, place + 1)
         for height, method in enumerate(methods):
@@ -105,29 +105,18 @@ def _plot(findings: Findings) -> str:
         axis.set_yticks(range(len(methods)), methods if place % columns == 0 else [''] * len(methods), parse_math=False)
         axis.set(ylim=(len(methods) - 0.5, -0.5), xlabel='accuracy, %')
         axis.set_title(domain, parse_math=False)
-    picture = io.BytesIO()
-    figure.savefig(picture, format='png', dpi=130)
-    return (f'<img alt="Accuracy of each trial, by method and domain" '
-            f'src="data:image/png;base64,{base64.b64encode(picture.getvalue()).decode()}">')
-
-
-_STYLE = ('body{font:15px/1.5 system-ui,sans-serif;max-width:62em;margin:2em auto;padding:0 1em}img{max-width:100%}'
-          'table{border-collapse:collapse;margin:1em 0}'
-          'th,td{padding:.3em .8em;text-align:left;border-bottom:1px solid #ccc}')
+    return picture(figure.savefig, 'Accuracy of each trial, by method and domain')
 
 
 def _html(found: list[Findings], notes: list[str]) -> str:
-    parts = [f'<!doctype html><html lang="en"><meta charset="utf-8"><title>Results</title><style>{_STYLE}</style>']
+    parts = []
     for findings in found:
         for number, (title, about, table) in enumerate(_sections(findings)):
-            level = 'h2' if number else 'h1'
-            rows = [''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in row)
-                    for tag, row in zip(['th'] + ['td'] * len(table), table, strict=False)]
-            parts += [f'<{level}>{html.escape(title)}</{level}><p>{html.escape(about)}</p>',
-                      f'<table><tr>{"</tr><tr>".join(rows)}</tr></table>', '' if number else _plot(findings)]
+            parts += [tag('h2' if number else 'h1', title), tag('p', about), html_table(table),
+                      '' if number else _plot(findings)]
     if notes:
-        parts.append(f'<h1>Notes</h1><ul>{"".join(f"<li>{html.escape(note)}</li>" for note in notes)}</ul>')
-    return '\n'.join([*parts, '</html>'])
+        parts.append(f'<h1>Notes</h1><ul>{"".join(tag("li", note) for note in notes)}</ul>')
+    return page('Results', parts)
 
 # %% ../nbs/67_report.ipynb #b917bd2f
 FORMATS: dict[str, Callable[[list[Findings], list[str]], str]] = {
@@ -139,10 +128,16 @@ def report(
     selection: str = 'train',  # or `loo` or `oracle`
     format: str = 'md',  # or `json`, `csv`, `latex` or `html`
     by: str | None = None,  # a setting whose values get rows of their own
+    data: str | Path | None = None,  # for the page of one run: where its images are now
 ) -> str:
-    "The tables of a sweep."
+    "The tables of a sweep, or, for one run folder in `html`, its page."
     if format not in FORMATS:
         raise unknown('format', format, FORMATS)
+    if format == 'html' and Run(dir).has('config.json'):
+        from dfp_nb.run_page import run_page
+        require(selection == 'train' and not by, 'The page of one run takes no --selection or --by. Drop them.')
+        return run_page(Run(dir), data)
+    require(data is None, '--data is for the page of one run. Give a run folder and --format html, or drop it.')
     records, notes = read_records(dir)
     found, unusable = find(records, selection, by)
     return FORMATS[format](found, notes + unusable)

@@ -27,6 +27,12 @@ class Site:
     module: nn.Module
     call: int
     after_linear: bool = False  # then its channels are the last axis, and not the second
+    trained: bool = True  # whether a layer below it is being trained
+
+    @property
+    def in_place(self) -> bool:
+        "Whether the activation overwrites its input."
+        return bool(getattr(self.module, 'inplace', False))
 
 
 _NOT_ELEMENTWISE = (nn.MultiheadAttention, nn.Softmax, nn.LogSoftmax, nn.Softmin, nn.Softmax2d)
@@ -72,14 +78,15 @@ def trace(model: nn.Module, inputs: Sequence[Tensor]) -> tuple[list[Site], nn.Li
     require(linear, 'The model never calls an nn.Linear layer, so it has no features to work on. End it with one.')
     (end, classifier), sites = linear[-1], []
     calls: Counter[nn.Module] = Counter()
-    after_linear = False
+    after_linear = trained = False
     for module in called[:end]:
         if is_activation(module):
             name = names[module] + (f'#{calls[module] + 1}' if calls[module] else '')
-            sites.append(Site(name, module, calls[module], after_linear))
+            sites.append(Site(name, module, calls[module], after_linear, trained))
             calls[module] += 1
         else:
             after_linear = isinstance(module, nn.Linear)
+            trained = trained or any(weight.requires_grad for weight in module.parameters())
     return sites, classifier
 
 # %% ../nbs/11_sites.ipynb #e7b3bd13
@@ -90,6 +97,8 @@ def _matches(choice: SiteChoice, sites: Sequence[Site], position: int) -> bool:
     site = sites[position]
     if isinstance(choice, int):
         return choice in (position, position - len(sites))
+    if choice == 'trained':  # the last site always counts, so that there is one
+        return site.trained or site is sites[-1]
     if isinstance(choice, str):
         return any(fnmatchcase(site.name, choice + rest) for rest in ('', '.*', '#*'))
     return site.module in choice.modules()

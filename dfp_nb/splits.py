@@ -75,6 +75,7 @@ class DomainData:
     sources: list[str]
     tests: list[str]
     skipped: list[str]  # unreadable files
+    root: Path  # the folder, or the table's
 
     def part(self, name: str) -> pd.DataFrame:
         "The rows of one part."
@@ -163,7 +164,7 @@ def prepare(
     pixels.levels = levels or levels_of(table[table.part == 'train'])
     classes = sorted(set(table.label))
     table = table.assign(y=pd.Index(classes).get_indexer(table.label))
-    return DomainData(data, table, pixels, classes, sorted(set(table.domain) - set(tests)), tests, skipped)
+    return DomainData(data, table, pixels, classes, sorted(set(table.domain) - set(tests)), tests, skipped, base)
 
 # %% ../nbs/06_splits.ipynb #ac99a346
 def class_remarks(table: pd.DataFrame) -> list[str]:

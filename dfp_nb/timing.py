@@ -28,6 +28,7 @@ from .datasets import load_table
 from .experiments import train
 from .models import create_model, last_linear
 from .predict import load_model
+from .recipes import DEFAULT_ARCH
 from .speed import pick_device, pick_precision, training_norms
 
 # %% ../nbs/81_timing.ipynb #ca0aa96f
@@ -139,7 +140,8 @@ def facts() -> dict[str, Any]:
     device = pick_device()
     name = torch.cuda.get_device_name() if device.type == 'cuda' else f'{torch.backends.cpu.get_cpu_capability()} CPU'
     return {'hardware': f'{name}, {torch.get_num_threads()} threads, torch {torch.__version__}',
-            'precision': pick_precision('auto', device), 'methods': list(METHODS), 'gpu': device.type == 'cuda'}
+            'precision': pick_precision('auto', device), 'methods': list(METHODS), 'gpu': device.type == 'cuda',
+            'arch': DEFAULT_ARCH}
 
 
 def main(request: str) -> None:

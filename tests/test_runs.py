@@ -28,7 +28,8 @@ def test_the_saved_model_is_the_selected_checkpoint(folder):
     assert weights(run) == weights(tiny(folder, 'short', steps=best['step'], set='warmup=3'))
     right = [Path(path).parent.name == label for path, label, _ in load_model(run).predict(folder / 'stamp')]
     assert sum(right) / len(right) == pytest.approx(run.summary['test_acc']['stamp'])
-    assert sorted(contents(run)) == ['config.json', 'model.safetensors', 'results.jsonl', 'seen.json', 'summary.json']
+    assert sorted(contents(run)) == ['config.json', 'mistakes.json', 'model.safetensors', 'results.jsonl',
+                                     'seen.json', 'summary.json']
 
 
 @pytest.mark.parametrize('arch, recipe', [('resnet10t', 'paper'), ('test_vit', 'default')])
@@ -146,3 +147,22 @@ def test_a_format_1_run_opens_whole():
     [prediction] = load_model(run).predict(FIXTURES / 'digit.png')
     assert prediction.label == expected['label']
     assert prediction.confidence == pytest.approx(expected['confidence'], abs=0.02)
+
+
+def test_frozen_blocks_keep_their_weights_and_get_no_noise(folder):
+    changes = {'pretrained': False, 'frozen': 0.5, 'zero_head': True}
+    options = {'arch': 'test_vit', 'size': 32, 'bs': 2, 'steps': 4}
+    start = Experiment(folder, 'stamp', 'dfp', 'default', 0, changes | options).learner().model.state_dict()
+    assert not start['head.weight'].any()
+    run = tiny(folder, set=changes, **options)
+    end = run.tensors('model.safetensors')
+    moved = {name.split('.')[1] for name in start if name.startswith('blocks') and not start[name].equal(end[name])}
+    assert moved == {'3', '4', '5'} and start['pos_embed'].equal(end['pos_embed'])
+    assert list(run.results[-1]['dfp']['noise_ratio']) == [f'blocks.{block}.mlp.act' for block in (3, 4, 5)]
+
+
+def test_without_noise_the_default_dfp_is_erm(folder):
+    erm, dfp = tiny(folder, 'erm', method='erm'), tiny(folder, 'dfp', set='dfp.eps=0,dfp.alpha=0.5')
+    taught = tiny(folder, 'taught', set='dfp.eps=0,dfp.alpha=0.5,dfp.detach=false')
+    losses = [run.results[-1]['val_loss'] for run in (erm, dfp, taught)]
+    assert losses[1] == pytest.approx(losses[0], abs=1e-4) and losses[2] != pytest.approx(losses[0], abs=1e-4)
