@@ -94,7 +94,7 @@ def test_bfloat16_takes_nearly_the_float32_step():
             plain_learner(model, tensors, dfp, kind=TunedLearner, precision=precision).fit(1, 1)
         steps[precision] = torch.cat([(new - old).flatten()
                                       for new, old in zip(model.parameters(), start.parameters(), strict=True)])
-        assert dfp.noise_ratio.between(0.025, 0.035).all()
+        assert dfp.noise_ratio.between(0.004, 0.0065).all()
     assert 0 < (steps['bfloat16'] - steps['float32']).norm() < 0.1 * steps['float32'].norm()
 
 

@@ -14,6 +14,7 @@ from PIL import Image, ImageOps
 
 from dfp_nb.callbacks import Method
 from dfp_nb.core import UserError
+from dfp_nb.experiments import Experiment
 from dfp_nb.predict import load_model
 from dfp_nb.runs import Run
 
@@ -104,7 +105,7 @@ def test_a_folder_is_never_overwritten(folder, tmp_path):
     run = tiny(folder)
     before = contents(run)
     assert contents(tiny(shutil.copytree(folder, tmp_path / 'moved'))) == before
-    with pytest.raises(UserError, match='dfp.eps was 0.03, now 0.1'):
+    with pytest.raises(UserError, match='dfp.eps was 0.005, now 0.1'):
         tiny(folder, set='dfp.eps=0.1')
     Image.new('RGB', (8, 8)).save(next(folder.glob('ink/0/*')))
     with pytest.raises(UserError, match='images or labels differ'):
