@@ -45,5 +45,5 @@ readme: $(READY)  ## Write README.md from nbs/index.ipynb, with its links made t
 	$(call with_quarto,$(BIN)/nbdev-readme)
 	perl -pi -e 's{\]\((?:\./)?([\w/]+\.(?:ipynb|png))}{](nbs/$$1}g' README.md
 
-docs: $(READY)  ## Build the site in _docs/
-	$(call with_quarto,$(BIN)/nbdev-docs)
+docs: $(READY)  ## Build the site in _docs/, in one process: several would fight over Quarto's cache
+	$(call with_quarto,$(BIN)/nbdev-docs --n-workers 1)

@@ -6,7 +6,7 @@ format:
     theme: default
     css: styles.css
     toc: true
-    html-math-method: mathml
+    html-math-method: katex
     code-overflow: scroll
     grid:
       body-width: 960px

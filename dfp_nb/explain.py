@@ -95,7 +95,7 @@ def fit_domain_head(model: nn.Module, batches: Batches) -> nn.Linear:
     head = nn.Linear(inputs.shape[1], count, device='meta').to_empty(device='cpu').requires_grad_(False)
     head.weight.zero_()[-len(fitted.coef_):] = torch.tensor(fitted.coef_) / spread  # of two domains, one row is given
     head.bias.zero_()[-len(fitted.coef_):] = torch.tensor(fitted.intercept_)
-    head.bias -= head.weight @ centre
+    head.bias.sub_(head.weight @ centre)
     return head.to(found[0][0].device)
 
 # %% ../nbs/42_explain.ipynb #629654b9

@@ -70,7 +70,7 @@ def _learn_features(x: Tensor, y: Tensor, side: Tensor, steps: int = 200) -> nn.
     for rows in torch.multinomial(balancing(y, side), 48 * steps, True).view(steps, -1):
         optimiser.zero_grad()
         logits = (body(x[rows]) * readers[y[rows]]).sum(1)
-        F.binary_cross_entropy_with_logits(logits, side[rows].float()).backward()  # type: ignore[no-untyped-call]
+        F.binary_cross_entropy_with_logits(logits, side[rows].float()).backward()
         optimiser.step()
         schedule.step()
     return body.eval()
@@ -136,9 +136,10 @@ def verdict(shifts: pd.DataFrame) -> str:
             'Source validation will reward that feature. Find it and remove it, or add domains in which it varies.')
 
 # %% ../nbs/41_shift.ipynb #9d5c781b
+@plt.rc_context({'text.parse_math': False})
 def plot_shift(shifts: pd.DataFrame, axis: Axes | None = None) -> Axes:
     "The table of `domain_shift` as bars."
-    axis = axis or plt.subplots(figsize=(5, 1.2 + 0.35 * len(shifts)), layout='constrained')[1]
+    axis = axis or plt.subplots(figsize=(6, 1 + 0.3 * len(shifts)), layout='constrained')[1]
     shifts.plot.barh(ax=axis, xlim=(0, 1), xlabel='shift from the other domains').invert_yaxis()
     axis.legend(loc='lower center', bbox_to_anchor=(0.5, 1), ncols=2, frameon=False)
     return axis

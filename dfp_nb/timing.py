@@ -102,7 +102,7 @@ class Case:
 
         dls = domain_dls(self.data, [self.test], self.size, self.bs, batch_tfms=[Normalize.from_stats(0.45, 0.225)])
         learn = Learner(dls, self._model(), cbs=[DFPCallback(), Callback(before_train=freeze), Clock(self.steps)])
-        with suppress(_Timed), learn.no_logging(), learn.no_mbar():
+        with suppress(_Timed), learn.no_logging(), learn.no_bar():
             learn.fit(self.steps + 1, 5e-5)
         return Clock.seconds
 

@@ -4,6 +4,7 @@ import weakref
 from copy import deepcopy
 
 import numpy as np
+import pandas as pd
 import pytest
 import timm
 import torch
@@ -16,8 +17,8 @@ from dfp_nb import cli
 from dfp_nb.core import UserError
 from dfp_nb.explain import domain_evidence, fit_domain_head, grad_cam
 from dfp_nb.models import create_model
-from dfp_nb.shift import domain_shift, shift_of_features, verdict
-from dfp_nb.similarity import domain_similarity, gradient_similarity
+from dfp_nb.shift import domain_shift, plot_shift, shift_of_features, verdict
+from dfp_nb.similarity import domain_similarity, gradient_similarity, plot_domain_similarity
 
 MODELS = {'resnet10t': {}, 'test_vit': {'img_size': 32}, 'test_convnext': {},
           'vit_small_patch14_reg4_dinov2': {'img_size': 32, 'depth': 2, 'patch_size': 8}}
@@ -92,7 +93,7 @@ def test_maps_on_each_kind_of_backbone(name):
     model, (x, y, domain) = timm.create_model(name, num_classes=4, **MODELS[name]), batch(domains=2)
     x = F.interpolate(x, 64) if not MODELS[name] else x
     head = fit_domain_head(model, [(x, y, domain)])
-    for maps in grad_cam(model, x), domain_evidence(model, head, x, domain):
+    for maps in grad_cam(model, x, y), domain_evidence(model, head, x, domain):
         assert maps.shape == (6, *x.shape[2:]) and maps.min() >= 0 and maps.max() == 1
         assert maps.std((1, 2)).max() > 0.05
     assert gradient_similarity(model, [(x, y, domain)]).between(0, 1).all()
@@ -137,3 +138,11 @@ def test_inspect_tells_the_kind_of_shift(tmp_path, capsys, colour_of, kind):
 def test_too_little_data_gets_no_figure(folder):
     shifts = domain_shift(folder)
     assert shifts.isna().all(axis=None) and verdict(shifts).startswith('Too few')
+
+
+def test_names_stay_text_in_plots():
+    names = ['$x^$', 'b']
+    for plot in plot_shift, plot_domain_similarity:
+        axis = plot(pd.DataFrame(np.eye(2), names, names))
+        axis.figure.savefig('plot.png')
+        assert [label.get_text() for label in axis.get_yticklabels()] == names
