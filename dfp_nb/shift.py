@@ -136,10 +136,10 @@ def verdict(shifts: pd.DataFrame) -> str:
             'Source validation will reward that feature. Find it and remove it, or add domains in which it varies.')
 
 # %% ../nbs/41_shift.ipynb #9d5c781b
-@plt.rc_context({'text.parse_math': False})
 def plot_shift(shifts: pd.DataFrame, axis: Axes | None = None) -> Axes:
     "The table of `domain_shift` as bars."
     axis = axis or plt.subplots(figsize=(6, 1 + 0.3 * len(shifts)), layout='constrained')[1]
     shifts.plot.barh(ax=axis, xlim=(0, 1), xlabel='shift from the other domains').invert_yaxis()
+    plt.setp(axis.get_yticklabels(), parse_math=False)
     axis.legend(loc='lower center', bbox_to_anchor=(0.5, 1), ncols=2, frameon=False)
     return axis

@@ -125,11 +125,12 @@ def domain_similarity(
     return pd.DataFrame(cosines.numpy(), labels, labels)
 
 
-@plt.rc_context({'text.parse_math': False})
 def plot_domain_similarity(cosines: pd.DataFrame, axis: Axes | None = None) -> Axes:
     "The result of `domain_similarity` as a heat map."
     axis = axis or plt.subplots(figsize=(4, 3), layout='constrained')[1]
-    sns.heatmap(cosines, annot=len(cosines) < 10, fmt='.2f', cmap='Blues', ax=axis, cbar_kws={'label': 'mean cosine'})
+    with plt.rc_context({'text.parse_math': False}):
+        sns.heatmap(cosines, annot=len(cosines) < 10, fmt='.2f', cmap='Blues', ax=axis,
+                    cbar_kws={'label': 'mean cosine'})
     axis.tick_params('y', labelrotation=0)
     plt.setp(axis.get_xticklabels(), rotation=30, ha='right')
     return axis
