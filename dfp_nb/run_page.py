@@ -134,7 +134,7 @@ def _gallery(worst: pd.DataFrame, root: Path, levels: Any) -> Iterator[str]:
         except UserError:
             image, absent = '', absent + 1
         name = f'{domain}: {Path(path).name}' if Path(path).is_absolute() else path
-        yield (f'<figure>{image}<figcaption>{tag("b", f"{label}, taken for {guess}")} ({confidence:.0%})<br>'
+        yield (f'<figure>{image}<figcaption>{tag("strong", f"{label}, taken for {guess}")} ({confidence:.0%})<br>'
                f'{tag("small", name)}</figcaption></figure>')
     if absent or worst.empty:
         yield tag('p', f'{absent} images were not found. Give their folder with --data.'
@@ -162,7 +162,7 @@ def _parts(run: Run, data: Path | None) -> Iterator[str]:
                    f'recipe, seed {config["seed"]}. {state}')
     yield from _accuracies(run) if finished else []
     yield tag('h2', 'Learning curves') + picture(plot_curves(run).savefig, 'Loss and validation accuracy by step')
-    legend = (tag('b', f'\N{BLACK CIRCLE} {domain}', f'color:{_colour(number)}')
+    legend = (tag('strong', f'\N{BLACK CIRCLE} {domain}', f'color:{_colour(number)}')
               for number, domain in enumerate(run.results[0]['val_metrics']))
     yield f'<p>Source domains: {" ".join(legend)}</p>'
     yield from _mistakes(run, data) if finished and run.has('mistakes.json') else []

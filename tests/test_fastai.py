@@ -44,7 +44,7 @@ def test_fine_tune_and_everything_after(dls, folder):
     dfp = DFPCallback()
     learn = quiet(vision_learner(dls, 'resnet10t', pretrained=False, metrics=accuracy, cbs=dfp))
     learn.fine_tune(1)
-    assert dfp.head.weight.shape == (len(dls.domains), 512) and (dfp.noise_ratio > 0.01).sum() >= 8
+    assert dfp.head.weight.shape == (len(dls.domains), 512) and (dfp.noise_ratio > dfp.eps / 2).sum() >= 8
 
     probabilities, targets = learn.get_preds()
     assert learn.validate()[1] == pytest.approx(accuracy(probabilities, targets).item())

@@ -61,7 +61,7 @@ def test_names_stay_text(folder):
     name = '=<b>R&D_1 $x^$ \\end{a}|%'
     (folder / 'stamp').rename(folder / name)
     tiny(folder, test_domain=name)
-    texts = {form: report('run', format=form) for form in FORMATS}
+    texts = {form: report('.', format=form) for form in FORMATS}
 
     tags, words, page = [], [], HTMLParser()
     page.handle_starttag, page.handle_data = lambda tag, attributes: tags.append((tag, dict(attributes))), words.append
