@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Sequence
 _STYLE = ('body{font:15px/1.5 system-ui,sans-serif;max-width:62em;margin:2em auto;padding:0 1em}img{max-width:100%}'
           'table{border-collapse:collapse;margin:1em 0;display:block;overflow-x:auto}'
           'th,td{padding:.3em .8em;text-align:left;border-bottom:1px solid #ccc}'
-          'figure{display:inline-block;width:144px;margin:0 1em 1em 0;vertical-align:top;font-size:13px;'
+          'figure{display:inline-block;width:144px;margin:0 4px 1em 0;vertical-align:top;font-size:13px;'
           'overflow-wrap:anywhere}')
 
 

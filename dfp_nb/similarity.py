@@ -128,9 +128,9 @@ def domain_similarity(
 def plot_domain_similarity(cosines: pd.DataFrame, axis: Axes | None = None) -> Axes:
     "The result of `domain_similarity` as a heat map."
     axis = axis or plt.subplots(figsize=(4, 3), layout='constrained')[1]
-    with plt.rc_context({'text.parse_math': False}):
-        sns.heatmap(cosines, annot=len(cosines) < 10, fmt='.2f', cmap='Blues', ax=axis,
-                    cbar_kws={'label': 'mean cosine'})
-    axis.tick_params('y', labelrotation=0)
-    plt.setp(axis.get_xticklabels(), rotation=30, ha='right')
+    sns.heatmap(cosines.to_numpy(), annot=len(cosines) < 10, fmt='.2f', cmap='Blues', ax=axis,
+                cbar_kws={'label': 'mean cosine'})
+    places = [place + 0.5 for place in range(len(cosines))]
+    axis.set_xticks(places, cosines.columns, rotation=30, ha='right', parse_math=False)
+    axis.set_yticks(places, cosines.index, rotation=0, parse_math=False)
     return axis

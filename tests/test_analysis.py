@@ -92,6 +92,7 @@ def test_grad_cam_of_a_pooled_network_is_its_class_activation_map():
 def test_maps_on_each_kind_of_backbone(name):
     model, (x, y, domain) = timm.create_model(name, num_classes=4, **MODELS[name]), batch(domains=2)
     x = F.interpolate(x, 64) if not MODELS[name] else x
+    model.get_classifier().weight.data[0].abs_()  # or a random network may have no evidence for any class
     head = fit_domain_head(model, [(x, y, domain)])
     for maps in grad_cam(model, x, y), domain_evidence(model, head, x, domain):
         assert maps.shape == (6, *x.shape[2:]) and maps.min() >= 0 and maps.max() == 1
