@@ -7,7 +7,7 @@ format:
     css: styles.css
     toc: true
     html-math-method: katex
-    code-overflow: scroll
+    tbl-colwidths: false
     grid:
       body-width: 960px
 
