@@ -109,7 +109,7 @@ class Bench:
         rows = [['Backbone', 'Pixels', 'ERM images/s', 'Over plain ERM', 'DFP images/s', 'Over literal DFP',
                  'DFP\'s cost in ERM steps']]
         cases = [('small_cnn', 32, 40), ('resnet18.tv_in1k', 32, 10), ('resnet50.tv_in1k', 224, 1),
-                 (self.facts['arch'], 112, 2)]
+                 (self.facts['arch'], self.facts['size'], 2)]
         for arch, size, steps in cases[:1 if self.quick else None]:
             calls = [[kind, method] for kind in ('plain_step', 'step') for method in ('erm', 'dfp')]
             (plain, literal, erm, dfp), _ = self._ask(self._case(self.few, arch, size, steps=steps), *calls)

@@ -20,6 +20,7 @@ from .models import last_linear
 from .noise import SiteNoise
 from .passes import extra_pass, site_gradients
 from .ranks import mean_over_ranks
+from .replay import Replay, frozen_blocks
 from .sites import Site, SiteChoice, Where
 
 # %% ../nbs/23_dfp.ipynb #967db35a
@@ -68,6 +69,10 @@ class DFPCallback(SiteNoise):
         self.n_domains, self.lr_mult, self.every, self.detach = n_domains, lr_mult, every, detach
         self.plain_mean = scale != 'batch'
 
+    def _forget(self) -> None:
+        super()._forget()
+        self.replay = Replay([])
+
     @property
     def head(self) -> nn.Module | None:
         "The domain classifier."
@@ -86,6 +91,7 @@ class DFPCallback(SiteNoise):
     def setup(self) -> None:
         super().setup()
         self._fit_head(self.classifier, self.domain_count)
+        self.replay = Replay(frozen_blocks(self.model))
         self.memory = {name: value for name, value in self.memory.items() if not name.startswith('power')}
         self.memory['hits'] = torch.zeros(2, device=self.xb[0].device)
 
@@ -108,7 +114,7 @@ def sensitivities(self: DFPCallback) -> dict[Site, Tensor]:
             z_norms[site] = image_norms(z, self.p)
 
     def domain_loss() -> Tensor:
-        with extra_pass(self.learn), self.catching_features():
+        with extra_pass(self.learn), self.catching_features(), self.replay.recording():
             self.model(*self.xb)
             return F.cross_entropy(self._domain_logits(), self.domain, reduction='sum')
 
@@ -146,6 +152,13 @@ def sigma_at(self: DFPCallback, site: Site) -> Tensor | float:
     return sigma
 
 # %% ../nbs/23_dfp.ipynb #91900111
+@patch
+def arm(self: DFPCallback) -> None:
+    SiteNoise.arm(self)
+    self.armed.callback(self.replay.kept.clear)
+    self.armed.enter_context(self.replay.replaying())
+
+
 @patch
 def objective(self: DFPCallback, loss: Tensor) -> Tensor:
     logits = self._domain_logits(self.detach)

@@ -101,8 +101,8 @@ def _check_ranks(callbacks: Sequence[Callback], bs: int) -> None:
 
 
 def _backbone_and_head(model: Any) -> list[list[nn.Parameter]]:
-    in_head = {id(weight) for weight in head_of(model).parameters()}
-    return [[weight for weight in model.parameters() if (id(weight) in in_head) == last] for last in (False, True)]
+    head = set(head_of(model).parameters())
+    return [[weight for weight in model.parameters() if (weight in head) == last] for last in (False, True)]
 
 
 def _description(data: DomainData, settings: Settings) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from .core import require
 from .passes import site_gradients
-from .similarity import Batches, features, labelled
+from .similarity import Batches, domain_features, features
 from .sites import Site, SiteChoice, choose, evaluating, trace
 
 # %% ../nbs/42_explain.ipynb #f8afac5c
@@ -84,8 +84,7 @@ def grad_cam(
 def fit_domain_head(model: nn.Module, batches: Batches) -> nn.Linear:
     "A linear domain classifier on the features of `model`, by logistic regression. A few hundred images will do."
     from sklearn.linear_model import LogisticRegression
-    with evaluating(model):
-        found = [(features(model, trace(model, [x])[1], x), domain) for x, _, domain in labelled(batches, model)]
+    found = list(domain_features(batches, model))
     require(found, 'There are no batches. Give some of (x, y, domain).')
     inputs, domains = (torch.cat(tensors).cpu() for tensors in zip(*found, strict=True))
     count, centre = int(domains.max()) + 1, inputs.mean(0)
@@ -131,8 +130,7 @@ def plot_maps(x: Tensor, maps: Mapping[str, Tensor], titles: Sequence[str] = ())
     pictures = ((x - x.min()) / (x.max() - x.min())).permute(0, 2, 3, 1)
     height = 0.95 * x.shape[2] / x.shape[3]
     figure, axes = plt.subplots(1 + len(maps), len(x), figsize=(0.95 * len(x) + 1.3, height * (1 + len(maps)) + 0.3),
-                                dpi=90,
-                                squeeze=False, layout='constrained', subplot_kw={'xticks': [], 'yticks': []})
+                                dpi=90, squeeze=False, layout='constrained', subplot_kw={'xticks': [], 'yticks': []})
     for column, picture in enumerate(pictures):
         axes[0, column].imshow(picture)
         axes[0, column].set_title(titles[column] if titles else '', fontsize='medium', parse_math=False)

@@ -78,9 +78,9 @@ def freeze(model: Any, share: float) -> None:
     "Stop training the stem and the first `share` of the blocks. A share of 1 leaves only the head."
     if share:
         require(hasattr(model, 'group_matcher'), 'Only a timm backbone has blocks to freeze. Use --set frozen=0.')
-        head = {id(weight) for weight in head_of(model).parameters()}
+        head = set(head_of(model).parameters())
         groups = group_parameters(model, model.group_matcher(), return_values=True).values()
-        stem, *blocks = [own for group in groups if (own := [weight for weight in group if id(weight) not in head])]
+        stem, *blocks = [own for group in groups if (own := [weight for weight in group if weight not in head])]
         for group in [stem, *blocks[:round(share * len(blocks))]]:
             for weight in group:
                 weight.requires_grad_(False)

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Batches', 'labelled', 'DomainMeans', 'mean_cosine', 'class_loss', 'gradient_similarity', 'plot_gradient_similarity',
-           'features', 'domain_similarity', 'plot_domain_similarity']
+           'features', 'domain_features', 'domain_similarity', 'plot_domain_similarity']
 
 # %% ../nbs/40_similarity.ipynb #d70b2c19
 from collections import Counter
@@ -105,19 +105,26 @@ def features(model: nn.Module, classifier: nn.Linear, x: Tensor) -> Tensor:
     return caught[-1].flatten(1).float()
 
 
+def domain_features(batches: Batches, model: nn.Module | None) -> Iterator[tuple[Tensor, Tensor]]:
+    "Each batch's features, or without a `model` its pixels, and its domains."
+    classifier = None
+    for x, _, domain in labelled(batches, model):
+        if model is not None:
+            classifier = classifier or trace(model, [x])[1]
+            with evaluating(model):
+                x = features(model, classifier, x)
+        yield x.flatten(1).float(), domain
+
+
 def domain_similarity(
     batches: Batches,  # of `(x, y, domain)`
     model: nn.Module | None = None,  # whose features are compared; without one, the pixels are
     names: Sequence[str] | None = None,  # of the domains, by number
 ) -> pd.DataFrame:
     "The mean cosine between two different images, for each pair of domains."
-    means, classifier = DomainMeans(), None
-    for x, _, domain in labelled(batches, model):
-        if model is not None:
-            classifier = classifier or trace(model, [x])[1]
-            with evaluating(model):
-                x = features(model, classifier, x)
-        means.add(F.normalize(x.flatten(1).float()), domain)
+    means = DomainMeans()
+    for vectors, domain in domain_features(batches, model):
+        means.add(F.normalize(vectors), domain)
     rows, numbers = means.stacked(), sorted(means.sums)
     cosines, counts = rows @ rows.T, torch.tensor([means.counts[number] for number in numbers])
     cosines.diagonal().mul_(counts).sub_(1).div_(counts - 1)  # no image is paired with itself

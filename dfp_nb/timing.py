@@ -28,7 +28,7 @@ from .datasets import load_table
 from .experiments import train
 from .models import create_model, last_linear
 from .predict import load_model
-from .recipes import DEFAULT_ARCH
+from .recipes import DEFAULT_ARCH, DEFAULT_SIZE
 from .speed import pick_device, pick_precision, training_norms
 
 # %% ../nbs/81_timing.ipynb #ca0aa96f
@@ -141,7 +141,7 @@ def facts() -> dict[str, Any]:
     name = torch.cuda.get_device_name() if device.type == 'cuda' else f'{torch.backends.cpu.get_cpu_capability()} CPU'
     return {'hardware': f'{name}, {torch.get_num_threads()} threads, torch {torch.__version__}',
             'precision': pick_precision('auto', device), 'methods': list(METHODS), 'gpu': device.type == 'cuda',
-            'arch': DEFAULT_ARCH}
+            'arch': DEFAULT_ARCH, 'size': DEFAULT_SIZE}
 
 
 def main(request: str) -> None:
