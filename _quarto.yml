@@ -75,6 +75,7 @@ website:
               - 15_ranks.ipynb
           - section: Methods
             contents:
+              - 19_replay.ipynb
               - 20_passes.ipynb
               - 21_method.ipynb
               - 22_noise.ipynb
