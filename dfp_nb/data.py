@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Portable', 'load_image', 'PixelDL', 'BalancedDL', 'loaders', 'domain_dls', 'with_domains', 'DomainLabels']
 
-# %% ../nbs/01_data/14_loaders.ipynb #898de5d6
+# %% ../nbs/01_data/14_loaders.ipynb #ead4166a
 import pickle
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -27,7 +27,7 @@ from fasttransform import Transform
 from numpy.typing import NDArray
 from PIL import Image
 
-from .augment import Augmentation
+from .augment import Augmentation, fixed_views
 from .core import require
 from .datasets import named
 from .inputs.depth import read_image
@@ -95,19 +95,25 @@ class PixelDL(TfmdDL):
             return super().new(None, cls, data=self.data, **kwargs)
         return super().new(dataset, cls or TfmdDL, **kwargs)
 
-# %% ../nbs/01_data/14_loaders.ipynb #f5d007dd
+# %% ../nbs/01_data/14_loaders.ipynb #b9bdc4d3
 class BalancedDL(DomainDL, PixelDL):
     "When shuffled, `n // bs` balanced batches from `step` on. Otherwise each item once, in order."
     n: int
 
-    def __init__(self, dataset: Datasets, seed: int = 0, balance: bool = False, **kwargs: Any):
+    def __init__(self, dataset: Datasets, seed: int = 0, balance: bool = False,
+                 views: tuple[Augmentation, int] | None = None, **kwargs: Any):
+        self.views = views
         super().__init__(dataset, **kwargs)
         self.seed, self.balance, self.domains_per_step = seed, balance, self.data.domains_per_step
         self.n = max(self.n, self.bs) if self.shuffle else self.n
 
     def _rows(self, steps: range) -> NDArray[Any]:
         labels = self.dataset.items.y.to_numpy() if self.balance else None
-        return balanced_rows(self.domain_ids, self.bs // self.domains_per_step, steps, self.seed, labels).ravel()
+        rows = balanced_rows(self.domain_ids, self.bs // self.domains_per_step, steps, self.seed, labels)
+        if self.views:  # view v of a row is numbered row + v * the number of rows
+            rngs = (np.random.default_rng([self.seed, step, 1]) for step in steps)
+            rows = rows + len(self.domain_ids) * np.array([rng.integers(self.views[1], size=self.bs) for rng in rngs])
+        return rows.ravel()
 
     def get_idxs(self) -> Any:
         if not self.shuffle:
@@ -116,7 +122,12 @@ class BalancedDL(DomainDL, PixelDL):
         return chain.from_iterable(map(self._rows, [steps[at:at + 256] for at in range(0, len(steps), 256)]))
 
     def gather(self, rows: NDArray[Any]) -> tuple[torch.Tensor, ...]:
-        return *super().gather(rows), torch.tensor(self.domain_ids[rows])
+        views, rows = np.divmod(rows, len(self.domain_ids))
+        x, y = super().gather(rows)
+        if self.views:
+            digests = self.dataset.items.digest.iloc[rows].tolist()
+            x = TensorImage(fixed_views(self.views[0], x.as_subclass(torch.Tensor), digests, views.tolist()))
+        return x, y, torch.tensor(self.domain_ids[rows])
 
     def _seed_step(self) -> None:
         rng = np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=[self.step]))
@@ -135,12 +146,13 @@ class BalancedDL(DomainDL, PixelDL):
 
     def new(self, dataset: Any = None, cls: type | None = None, **kwargs: Any) -> TfmdDL:
         copy = super().new(dataset, cls, **kwargs)
-        copy.seed, copy.balance = self.seed, self.balance
+        copy.seed, copy.balance, copy.views = self.seed, self.balance, self.views
         return copy
 
-# %% ../nbs/01_data/14_loaders.ipynb #c1c09ddf
+# %% ../nbs/01_data/14_loaders.ipynb #bf38973f
 def loaders(data: DomainData, bs: int, seed: int, augmentation: Augmentation, batch_tfms: Sequence[Any] = (),
-            num_workers: int = 0, device: torch.device | str | None = None, balance: bool = False) -> DataLoaders:
+            num_workers: int = 0, device: torch.device | str | None = None, balance: bool = False,
+            views: int | None = None) -> DataLoaders:
     "The training loader, the validation loader, and one for each test domain. Arguments are as for `domain_dls`."
     require(bs > 0, f'bs is {bs}. It must be at least 1.')
     device = torch.device(device or default_device())
@@ -152,12 +164,12 @@ def loaders(data: DomainData, bs: int, seed: int, augmentation: Augmentation, ba
     def loader(cls: type, rows: pd.DataFrame, split: int, **kwargs: Any) -> Any:
         rows = rows.assign(own_levels=[data.pixels.own_levels.get(row, data.pixels.levels) for row in rows.index])
         return cls(Datasets(rows, pipelines, split_idx=split, train_setup=False), data=data, device=device,
-                   after_batch=[IntToFloatTensor(), augment, *batch_tfms], bs=bs * data.domains_per_step,
-                   num_workers=num_workers, **kwargs)
+                   after_batch=[IntToFloatTensor(), *([] if views else [augment]), *batch_tfms],
+                   bs=bs * data.domains_per_step, num_workers=num_workers, **kwargs)
 
     train, test = data.part('train'), data.part('test')
     first = loader(BalancedDL, train, 0, item_domains=train.domain, seed=seed, balance=balance, shuffle=True,
-                   drop_last=True)
+                   drop_last=True, views=(augmentation, views) if views else None)
     scored = [data.part('valid'), *(test[test.domain == name] for name in data.tests)]
     dls = DataLoaders(first, *(loader(PixelDL, rows, 1) for rows in scored), device=device)
     dls.test_domains = data.tests

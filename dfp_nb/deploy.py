@@ -5,22 +5,33 @@
 # %% auto #0
 __all__ = ['deploy']
 
-# %% ../nbs/07_using/03_deploy.ipynb #834190ee
+# %% ../nbs/07_using/03_deploy.ipynb #ea150452
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from .core import progress, require, say
 from .datasets import portable
-from .experiments import Experiment, carry_out
+from .experiments import Experiment, begun_earlier, carry_out
+from .experiments.choice import Chooser, choose, decided, name_of, wanted_candidate
+from .experiments.experiment import default_method
 from .runs import Run
 from .runs.metrics import over_domains
 from .runs.settings import Changes, merge_changes, refuse_unused
-from .sweep.jobs import check_place, opened, record, settle
-from .sweep.plans import Job, Study, plan
+from .sweep.jobs import check_place, is_done, opened, record, settle
+from .sweep.plans import Job, Study, code_of, holdouts, plan
 from .sweep.workers import launch, slots
 
-# %% ../nbs/07_using/03_deploy.ipynb #9eeac8e0
+# %% ../nbs/07_using/03_deploy.ipynb #300ec981
+def _gather(jobs: Sequence[Job], folder: Path) -> dict[str, Any]:
+    summaries = [Run(folder / 'runs' / job.name).summary for job in jobs]
+    scores = {site: metrics for summary in summaries for site, metrics in summary['test_metrics'].items()}
+    remarks = dict.fromkeys(remark for summary in summaries for remark in summary['remarks'])
+    return {'domains': scores, **over_domains(scores), 'remarks': list(remarks)}
+
+
 def _estimate(model: Experiment, jobs: Sequence[Job], folder: Path, per_device: int = 1) -> dict[str, Any]:
     "Run `jobs`, which each hold one site out, as `model` will be run, and gather their scores."
     same = {'steps': model.settings.steps, 'score_test': 'selected'}
@@ -28,15 +39,35 @@ def _estimate(model: Experiment, jobs: Sequence[Job], folder: Path, per_device: 
     with opened(folder):
         record(settle(jobs, folder), folder)
         launch(jobs, folder, per_device)
-    summaries = [Run(folder / 'runs' / job.name).summary for job in jobs]
-    scores = {site: metrics for summary in summaries for site, metrics in summary['test_metrics'].items()}
-    remarks = dict.fromkeys(remark for summary in summaries for remark in summary['remarks'])
-    return {'method': model.config['method'], 'domains': scores, **over_domains(scores), 'remarks': list(remarks)}
+    return {'method': model.config['method'], **_gather(jobs, folder)}
 
-# %% ../nbs/07_using/03_deploy.ipynb #a89ede81
+# %% ../nbs/07_using/03_deploy.ipynb #7f921159
+def _nested_estimate(chooser: Chooser, per_device: int, run: Run) -> None:
+    "Choose and train without each site in turn, and write the estimate of `run`."
+    sites, folder, choices, jobs = run.config['domains'], chooser.folder / 'held-out', {}, []
+    for number, [site] in enumerate(holdouts(sites, sites, 'train', False), 1):
+        say(f'[{number}/{len(sites)}] Choosing without {site}.')
+        choices[site] = choose(chooser, [site])
+        fold = chooser.experiment([site], choices[site]['settings'])
+        method = chooser.method if fold.settings.steps and chooser.method else fold.config['method']
+        jobs.append(Job(portable(chooser.data), method, chooser.recipe, [site], chooser.seed, dict(fold.changes),
+                        fold.config['fingerprint'], code_of(method)))
+        chooser.runs[name_of(fold)] = Run(folder / 'runs' / jobs[-1].name)
+    with opened(folder), progress('Held-out sites', len(jobs), every=0) as advance:
+        record(jobs, folder)
+        if len(slots(per_device)) > 1:
+            launch(jobs, folder, per_device)
+        for site, job in zip(sites, jobs, strict=True):
+            if not is_done(folder, job.name):
+                carry_out(chooser.experiment([site], choices[site]['settings']), folder / 'runs' / job.name)
+                advance(1)
+    methods = ' and '.join(sorted({job.method for job in jobs}))
+    run.write('estimate.json', {'method': methods, **_gather(jobs, folder), 'choices': choices})
+
+# %% ../nbs/07_using/03_deploy.ipynb #ca669100
 def deploy(
     data: str | Path = 'digits',  # a folder of site/class/image, a table, or the name of a data set
-    method: str | None = None,  # as for dfp-train; by default dfp, or erm with two sites
+    method: str | None = None,  # as for dfp-train; by default erm
     recipe: str = 'default',
     seed: int = 0,
     set: Changes = None,
@@ -48,8 +79,15 @@ def deploy(
     slots(per_device)
     check_place(Path(out or 'runs').expanduser(), data)
     changes = merge_changes(set, **options)
-    jobs = plan(Study(portable(data), [method or 'dfp'], or_erm=not method, trials=1, recipe=recipe, seed=seed,
-                      changes=changes))
+    method = begun_earlier(data, [], method, recipe, seed, changes, out)
+    if (wanted := wanted_candidate(data, method, recipe, changes)) in ('auto', 'deep'):
+        chooser = Chooser(data, method, recipe, seed, changes | {'candidate': wanted})
+        run = carry_out(*decided(chooser, [], out, partial(_nested_estimate, chooser, per_device)))
+        require(run.estimate, f'{run.path} holds a run of dfp-train, which has no estimate. Choose a new --out.')
+        return run, run.read('estimate.json')
+    usual = default_method(data, recipe, changes)
+    jobs = plan(Study(portable(data), [method or usual], or_erm=not method and usual == 'dfp', trials=1, recipe=recipe,
+                      seed=seed, changes=changes))
     model = Experiment(data, [], jobs[0].method, recipe, seed, changes)
     run = Run(model.default_folder() if out is None else out)
     with run.claimed(model.config):

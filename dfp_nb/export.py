@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['export']
 
-# %% ../nbs/07_using/04_export.ipynb #f3ddcb50
+# %% ../nbs/07_using/04_export.ipynb #d7ec56e0
 import contextlib
 import json
 import logging
@@ -19,22 +19,24 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .core import UserError, replacing, require
+from .models.inference import over_views
 from .predict import Classifier, load_model
 from .runs import Run, check_out
 from .runs.calibration import Prevalence
 
-# %% ../nbs/07_using/04_export.ipynb #bb2267f1
+# %% ../nbs/07_using/04_export.ipynb #7e514009
 class _Whole(nn.Module):
     def __init__(self, model: Classifier):
         super().__init__()
         self.network, self.size, self.temperature = model.network, model.size, model.calibration.temperature
+        self.views = model.config['preprocessing'].get('views', ())
         self.shift = nn.Buffer(torch.tensor(model.calibration.shift, dtype=torch.float32))
         self.mean, self.std = (nn.Buffer(torch.tensor(model.config['preprocessing'][name]).view(3, 1, 1))
                                for name in ('mean', 'std'))
 
     def forward(self, images: Tensor) -> Tensor:
         x = F.interpolate(images.permute(0, 3, 1, 2).float(), (self.size, self.size), mode='bilinear', antialias=True)
-        logits = self.network((x.round() / 255 - self.mean) / self.std)
+        logits = over_views(self.network, (x.round() / 255 - self.mean) / self.std, self.views)
         return torch.softmax(logits / self.temperature + self.shift, 1)
 
 # %% ../nbs/07_using/04_export.ipynb #03ea7ec7
@@ -51,7 +53,7 @@ def _check_target(path: Path, run: Run) -> None:
     require(not path.exists() or {'classes', 'preprocessing'} <= keys,
             f'{path} exists, and dfp-export did not write it. Choose another --out.')
 
-# %% ../nbs/07_using/04_export.ipynb #a1d0544d
+# %% ../nbs/07_using/04_export.ipynb #590bf435
 def export(
     run: str | os.PathLike[str],  # a folder that dfp-train wrote
     out: str | Path | None = None,  # the file to write; by default model.onnx in that folder
@@ -80,6 +82,8 @@ def export(
                                     output_names=['probabilities'], dynamic_shapes=[dict.fromkeys(range(3), free)])
     assert program is not None
     program.model.metadata_props.update({name: json.dumps(model.config[name]) for name in ('classes', 'preprocessing')})
+    weights = np.resize(model.calibration.label_weights, len(model.classes))
+    program.model.metadata_props['label_weights'] = json.dumps(weights.tolist())
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with the paths of this machine
     with replacing(path) as partial:

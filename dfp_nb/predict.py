@@ -27,10 +27,11 @@ from .runs import Run
 from .runs.calibration import Calibration, Prevalence, class_shares, log_ratio
 from .runs.settings import Changes, Settings, merge_changes, only
 
-# %% ../nbs/07_using/01_predict.ipynb #dc32e32d
+# %% ../nbs/07_using/01_predict.ipynb #5f0078d3
 def _network(run: Run) -> nn.Module:
     config, weights = run.config, run.weights()
-    network = create_model(config['model']['arch'], len(config['classes']), config['preprocessing']['size'])
+    network = create_model(config['model']['arch'], len(config['classes']), config['preprocessing']['size'],
+                           arguments=config['model'].get('arguments'))
     if config['model'].get('marginal'):
         add_marginal(network)
         say('This MTL model reads the mean of the images that it labels together. Give it one site at a time.')
@@ -40,7 +41,7 @@ def _network(run: Run) -> nn.Module:
         raise run.damaged('config.json', 'it does not fit the weights') from None
     return network.eval()
 
-# %% ../nbs/07_using/01_predict.ipynb #c9a8f4f9
+# %% ../nbs/07_using/01_predict.ipynb #8ab5a0b5
 def _calibration(run: Run, prevalence: Prevalence) -> Calibration:
     config, calibration = run.config, Calibration.of(run.summary)
     if prevalence is None:
@@ -49,7 +50,7 @@ def _calibration(run: Run, prevalence: Prevalence) -> Calibration:
                                 'Leave the prevalence out, or train again with a new --out.')
     old = config['shares']['prevalence']
     new = class_shares(prevalence, pd.Series(old, config['classes']))
-    return calibration._replace(shift=(log_ratio(new, old) + calibration.shift).tolist())
+    return calibration._replace(shift=(log_ratio(new, old) + calibration.shift).tolist(), balanced=False)
 
 # %% ../nbs/07_using/01_predict.ipynb #39555bd1
 Paths = str | Path | Iterable[str | Path]
@@ -61,9 +62,9 @@ def _files(paths: Paths) -> Iterator[Path]:
     require(not missing, f'There is no file or folder {listing(missing, 3)}. Check the path.')
     return (file for path in given for file in (find_images(path) if path.is_dir() else [path]))
 
-# %% ../nbs/07_using/01_predict.ipynb #cab57b4d
+# %% ../nbs/07_using/01_predict.ipynb #3059c790
 class Prediction(NamedTuple):
-    "One image's most likely class, and its calibrated probability."
+    "One image's label, and its calibrated probability."
     path: str
     label: str
     confidence: float
@@ -98,9 +99,11 @@ class Classifier:
         unread: list[Path] = []
         batches = map(torch.stack, chunked(self._images(paths, read, unread), inference_batch(self.size)))
         preprocessing, logits = self.config['preprocessing'], None
-        for logits in infer(self.network, batches, preprocessing['mean'], preprocessing['std'], self.precision):
-            for row in self.calibration(logits.cpu().double().numpy()).tolist():
-                yield Prediction(str(read.popleft()), self.classes[row.index(max(row))], max(row)), row
+        for logits in infer(self.network, batches, preprocessing['mean'], preprocessing['std'], self.precision,
+                            preprocessing.get('views', ())):
+            rows = self.calibration(logits.cpu().double().numpy())
+            for label, row in zip(self.calibration.labels(rows), rows.tolist(), strict=True):
+                yield Prediction(str(read.popleft()), self.classes[label], row[label]), row
         require(not unread, f'{len(unread)} of the files got no label ({listing(unread, 3)}). Mend or remove them.')
         require(logits is not None, 'There are no images there. Give image files, or folders that hold some.')
 

@@ -6,13 +6,14 @@
 __all__ = ['MOST_DOMAINS', 'hold_out', 'families', 'assign_parts', 'confounds', 'DomainData', 'domain_names', 'readable',
            'prepare', 'class_remarks', 'remarks']
 
-# %% ../nbs/01_data/10_splits.ipynb #7ae69fc3
+# %% ../nbs/01_data/10_splits.ipynb #c250895c
 import hashlib
 import json
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -170,7 +171,7 @@ def _check_parts(table: pd.DataFrame, tests: list[str]) -> None:
                 f'({listing(_shared_groups(table, name), 3) or "none does"}).\nChoose another test domain. If the '
                 'sites reuse group names, make them unique, or for DICOM pass --group StudyInstanceUID.')
 
-# %% ../nbs/01_data/10_splits.ipynb #0db38cc3
+# %% ../nbs/01_data/10_splits.ipynb #5b7958b1
 def prepare(
     data: str | Path,  # a folder, a table, or the name of a data set
     test_domain: str | Sequence[str] | None = None,  # one or several domains to hold out
@@ -184,15 +185,19 @@ def prepare(
     shared_cache: Path | None = None,  # a folder in which many processes share the decoded images
     page: int | None = None,  # which page or frame of a TIFF or DICOM file to read, from 1
     any_labels: bool = False,  # take a table's labels as classes, even if they look like lists or measurements
+    surveys: dict[int, Any] | None = None,  # by size; calls that differ only in their split can share it, one at a time
 ) -> DomainData:
     "Read, check and split `data`."
     require(0 < val_share < 1, f'val_share is {val_share}. It must lie between 0 and 1.')
     table, root = load_table(data, columns, any_labels=any_labels)
     tests = domain_names(test_domain, sorted(set(table.domain)))
     require(len(tests) < table.domain.nunique(), 'Every domain is a test domain. Leave at least one to train on.')
-    pixels = (SharedPixels(table.path, size, cache_gb, shared_cache, page) if shared_cache
-              else Pixels(table.path, size, cache_gb, table.domain.isin(tests), page))
-    table = table.join(pixels.survey() if getattr(named(data), 'draw', None) else survey(pixels))
+    surveys = {} if surveys is None else surveys
+    if size not in surveys:
+        pixels = (SharedPixels(table.path, size, cache_gb, shared_cache, page) if shared_cache
+                  else Pixels(table.path, size, cache_gb, table.domain.isin(tests), page))
+        surveys[size] = pixels, table.join(pixels.survey() if getattr(named(data), 'draw', None) else survey(pixels))
+    pixels, table = surveys[size]
     skipped = [relative(path, root) for path in table.path[table.problem.notna()]]
     table = assign_parts(readable(table, skip_unreadable), tests, val_share, seed)
     _check_parts(table, tests)

@@ -46,7 +46,7 @@ def in_threads(function: Callable[[_Item], _Result], items: Sequence[_Item]) -> 
 def _digest(pixels: NDArray[Any]) -> str:
     return hashlib.sha256(pixels.tobytes()).hexdigest()[:32]
 
-# %% ../../nbs/01_data/08_pixels.ipynb #0a7617b8
+# %% ../../nbs/01_data/08_pixels.ipynb #d06e4be8
 class Pixels:
     "The images at `paths`, as bytes."
 
@@ -122,6 +122,8 @@ class Pixels:
     ) -> None:
         "Choose black and white for the deep images of each domain."
         deep = table.dropna(subset='high')
+        self.levels, self.peaks, self.own_levels = FULL_RANGE, (FULL_RANGE[1], FULL_RANGE[1]), {}
+        self.held[deep.index] = False  # they may have been kept with other levels
         training = deep[deep.part == 'train'] if 'part' in deep else deep
         if len(training) and not trained:
             self.levels = fit_levels(float(training.low.min()), float(training.high.max()))

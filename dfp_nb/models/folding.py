@@ -62,7 +62,7 @@ class Folding:
         if used:
             torch.autograd.backward([folded for folded, _ in used], [gradient for _, gradient in used])
 
-# %% ../../nbs/02_models/04_folding.ipynb #900b29a0
+# %% ../../nbs/02_models/04_folding.ipynb #ccd0d4e7
 def find_pairs(model: nn.Module, x: Tensor) -> list[tuple[nn.Conv2d, nn.BatchNorm2d]]:
     "The convolutions and BatchNorms of `model` that can be folded, judged on the images `x`."
     if not any(type(module) is nn.BatchNorm2d for module in model.modules()):
@@ -73,7 +73,8 @@ def find_pairs(model: nn.Module, x: Tensor) -> list[tuple[nn.Conv2d, nn.BatchNor
              if made is taken[0] and isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d)
              and norm.affine and norm.track_running_stats and called.count(conv) == called.count(norm) == 1]
     with evaluating(model), torch.autocast(x.device.type, enabled=False):
-        plain = model(x[:2])
+        x = x[:2].detach().requires_grad_()  # which keeps it out of any cache of features
+        plain = model(x)
         with Folding(pairs).applied():
-            same = (model(x[:2]) - plain).norm() <= 1e-2 * plain.norm()
+            same = (model(x) - plain).norm() <= 1e-2 * plain.norm()
     return pairs if same else []

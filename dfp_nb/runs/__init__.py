@@ -24,10 +24,10 @@ from ..core import PARTIAL, UserError, listing, replacing, require
 if TYPE_CHECKING:  # reports read runs, and should not wait for torch
     from torch import Tensor
 
-# %% ../../nbs/06_experiments/04_run_folder.ipynb #89e02676
-FORMAT = 2
-INCIDENTAL = {'device', 'workers', 'cache_gb', 'path_column', 'label_column', 'domain_column'}
-_IGNORED = {'format', 'data', 'versions', 'hardware', 'skipped', 'shares', 'preprocessing.peaks',
+# %% ../../nbs/06_experiments/04_run_folder.ipynb #f45896b5
+FORMAT = 3
+INCIDENTAL = {'device', 'workers', 'cache_gb', 'feature_gb', 'path_column', 'label_column', 'domain_column'}
+_IGNORED = {'format', 'data', 'versions', 'hardware', 'skipped', 'shares', 'choice', 'preprocessing.peaks',
             *(f'settings.{name}' for name in INCIDENTAL)}
 
 
@@ -51,7 +51,7 @@ def folder_name(words: Sequence[object], essence: Any) -> str:
     digest = hashlib.sha256(json.dumps(as_json(essence), sort_keys=True).encode()).hexdigest()
     return f'{re.sub(r"[^A-Za-z0-9_+]+", "-", "-".join(map(str, words))).strip("-")[:80]}-{digest[:8]}'
 
-# %% ../../nbs/06_experiments/04_run_folder.ipynb #a71bfaf6
+# %% ../../nbs/06_experiments/04_run_folder.ipynb #21f7b236
 def differences(
     old: Mapping[str, Any],  # the configuration in a folder
     new: Mapping[str, Any],  # that of the command
@@ -61,10 +61,13 @@ def differences(
     before, after, found = identity(old), identity(as_json(new)), []
     for key in before | after:
         name = re.sub(r'^(settings|methods)\.', '', key)
-        newer = old['format'] < new['format'] and (key not in before or name in ('balance', 'select_by'))
+        ruled = old['format'] == 1 and name in ('balance', 'select_by')
+        newer = old['format'] < new['format'] and (key not in before or ruled)
         if before.get(key) != after.get(key) and (not newer or name in given or name.partition('.')[0] in given):
-            words = {'fingerprint': 'the images or labels differ', 'code': "the method's code differs"}
-            found.append(words.get(key.partition('.')[0], f'{name} was {before.get(key)}, now {after.get(key)}'))
+            words = {'fingerprint': 'the images or labels differ', 'code': "the method's code differs",
+                     'model.weights': 'the pretrained weights differ'}
+            found.append(words.get(key) or words.get(key.partition('.')[0])
+                         or f'{name} was {before.get(key)}, now {after.get(key)}')
     return list(dict.fromkeys(found))
 
 # %% ../../nbs/06_experiments/04_run_folder.ipynb #0b7d2ba7
@@ -80,7 +83,7 @@ def misfits(value: Any, shape: Any, place: str = '') -> Iterator[str]:
         for key in value if str in shape else shape:
             yield from misfits(value.get(key, ...), shape.get(key, shape.get(str)), f'{place}.{key}')
 
-# %% ../../nbs/06_experiments/04_run_folder.ipynb #1b0386db
+# %% ../../nbs/06_experiments/04_run_folder.ipynb #84345526
 _NUMBER = int | float
 _METRICS = {str: {'images': int, 'accuracy': _NUMBER, 'balanced_accuracy': _NUMBER, 'auroc': _NUMBER | None,
                   'calibration_error': _NUMBER, 'recall': {str: _NUMBER}}}
@@ -102,6 +105,9 @@ _SHAPES: dict[str, Any] = {
     'seen.json': [str]}
 _SINCE_FORMAT_2: dict[str, Any] = {'config.json': {'shares': {'drawn': list | None, 'prevalence': [_NUMBER]}},
                                    'summary.json': {'checksum': str, 'shift': [_NUMBER]}}
+_SINCE_FORMAT_3: dict[str, Any] = {'config.json': {'preprocessing': {'views': [[_NUMBER]]}, 'choice': {'why': [str]},
+                                                   'model': {'arguments': dict}},
+                                   'summary.json': {'balanced': bool}}
 
 # %% ../../nbs/06_experiments/04_run_folder.ipynb #a5c9c731
 def checksum(tensors: Mapping[str, 'Tensor']) -> str:
@@ -113,7 +119,7 @@ def checksum(tensors: Mapping[str, 'Tensor']) -> str:
         digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
-# %% ../../nbs/06_experiments/04_run_folder.ipynb #d90939a8
+# %% ../../nbs/06_experiments/04_run_folder.ipynb #d40bb03a
 CHECKPOINT = 'checkpoint.safetensors'
 
 
@@ -151,7 +157,7 @@ class Run:
                 f'{self.path / name} is damaged, or dfp-train did not write it. Restore it, or train with a new --out.')
         require(config['format'] <= FORMAT, f'{self.path} is in run format {config["format"]}, and this dfp_nb reads '
                                             f'up to format {FORMAT}. Upgrade dfp_nb.')
-        for shapes in [_SHAPES, _SINCE_FORMAT_2][:max(1, config['format'])]:
+        for shapes in [_SHAPES, _SINCE_FORMAT_2, _SINCE_FORMAT_3][:max(1, config['format'])]:
             for place in misfits(value, shapes.get(name, object)):
                 raise self.damaged(name, f'{place} is missing or of the wrong kind')
         return value

@@ -16,11 +16,12 @@ from scipy.special import log_softmax, softmax
 from ..core import require, unknown
 from .metrics import Array
 
-# %% ../../nbs/06_experiments/05_calibration.ipynb #09883feb
+# %% ../../nbs/06_experiments/05_calibration.ipynb #05ab555f
 class Calibration(NamedTuple):
     "What turns a network's logits into probabilities."
     temperature: float  # divides the logits
     shift: Sequence[float] = (0.0,)  # is then added, with one value for each class
+    balanced: bool = False  # the label is given without the shift
 
     @classmethod
     def of(cls, scores: Mapping[str, Any]) -> 'Calibration':
@@ -32,6 +33,17 @@ class Calibration(NamedTuple):
         require(np.isfinite(probabilities).all(), 'The model gives outputs that are not finite, so its run is damaged. '
                                                   'Restore it from a copy, or train again with a new --out.')
         return probabilities
+
+    @property
+    def label_weights(self) -> Array:
+        "What multiplies the probabilities before the highest is taken as the label."
+        weights: Array = np.exp(-np.asarray(self.shift) * self.balanced)
+        return weights
+
+    def labels(self, probabilities: Array) -> Array:
+        "The number of each image's label."
+        found: Array = (probabilities * self.label_weights).argmax(1)
+        return found
 
 # %% ../../nbs/06_experiments/05_calibration.ipynb #89b1c986
 def _log_loss(y: Array, logits: Array) -> float:

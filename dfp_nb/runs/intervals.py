@@ -55,15 +55,16 @@ def _calibration_interval(parts: Sequence[Part], y: Array, probabilities: Array,
     beyond_chance = np.sqrt(np.maximum(0, sums.sum(0) ** 2 - 2 * np.square(sums).sum(0))).sum()
     return [max(0.0, 2 * low - 1 - mean_of(parts) + float(beyond_chance)), 2 * high - 1]
 
-# %% ../../nbs/06_experiments/02_intervals.ipynb #075a302b
+# %% ../../nbs/06_experiments/02_intervals.ipynb #cce48bfa
 def intervals(
     y: Array,  # each image's class, as a number
     probabilities: Array,  # images by classes
     classes: Sequence[str],  # the names of the classes
     groups: Array,  # each image's patient, by any name
+    guesses: Array | None = None,  # each image's label, if that is not its most probable class
 ) -> dict[str, Any]:
     "The 95% confidence interval, as `[low, high]`, of each metric that `measure` gives."
-    metrics, patients = image_scores(y, probabilities), pd.factorize(groups, use_na_sentinel=False)[0]
+    metrics, patients = image_scores(y, probabilities, guesses), pd.factorize(groups, use_na_sentinel=False)[0]
     recalls = zip(np.unique(y), metrics['balanced_accuracy'], strict=True)
     return {'accuracy': _interval(metrics['accuracy'], y, patients),
             'balanced_accuracy': _interval(metrics['balanced_accuracy'], y, patients),

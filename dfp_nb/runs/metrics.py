@@ -30,13 +30,13 @@ def confidence_gaps(y: Array, probabilities: Array) -> tuple[Array, Array]:
     confidence = probabilities.max(1)
     return np.minimum(14, 15 * confidence).astype(int), confidence - (probabilities.argmax(1) == y)
 
-# %% ../../nbs/06_experiments/01_metrics.ipynb #a74b0fd4
+# %% ../../nbs/06_experiments/01_metrics.ipynb #31f9e17a
 Part = tuple[NDArray[np.bool_], Array]
 
 
-def image_scores(y: Array, probabilities: Array) -> dict[str, list[Part]]:
+def image_scores(y: Array, probabilities: Array, guesses: Array | None = None) -> dict[str, list[Part]]:
     "The parts of each metric. AUROC has two for each class: the images of the class, and all the others."
-    right, everyone = probabilities.argmax(1) == y, np.ones(len(y), bool)
+    right, everyone = (probabilities.argmax(1) if guesses is None else guesses) == y, np.ones(len(y), bool)
     members = {label: y == label for label in np.unique(y)}
     bins, gaps = confidence_gaps(y, probabilities)
     ranks = []
@@ -53,7 +53,7 @@ def mean_of(parts: Sequence[Part]) -> float:
     "The metric that `parts` make up."
     return float(np.mean([scores.mean() for _, scores in parts]))
 
-# %% ../../nbs/06_experiments/01_metrics.ipynb #cda18470
+# %% ../../nbs/06_experiments/01_metrics.ipynb #b84b5b39
 Metric = Literal['accuracy', 'balanced_accuracy', 'auroc', 'calibration_error']
 METRICS: tuple[str, ...] = get_args(Metric)
 
@@ -62,9 +62,10 @@ def measure(
     y: Array,  # each image's class, as a number
     probabilities: Array,  # images by classes
     classes: Sequence[str],  # the names of the classes
+    guesses: Array | None = None,  # each image's label, if that is not its most probable class
 ) -> dict[str, Any]:
     "Every metric of one domain, from 0 to 1. With only one class present, `auroc` is None."
-    metrics = image_scores(y, probabilities)
+    metrics = image_scores(y, probabilities, guesses)
     recalls = zip(np.unique(y), metrics['balanced_accuracy'], strict=True)
     return {'images': len(y), **{name: mean_of(parts) if parts else None for name, parts in metrics.items()},
             'recall': {classes[label]: mean_of([part]) for label, part in recalls}}

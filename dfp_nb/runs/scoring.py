@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['mistakes', 'Scorer', 'selected']
 
-# %% ../../nbs/06_experiments/06_scoring.ipynb #51abf728
-from collections.abc import Mapping, Sequence
+# %% ../../nbs/06_experiments/06_scoring.ipynb #1bec9d8f
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +16,7 @@ import torch
 from scipy.special import log_softmax, softmax
 from torch import nn
 
-from ..core import require
+from ..core import progress, require
 from ..inputs.pixels import Pixels
 from ..models.inference import infer, inference_batch
 from ..models.tuned import pick_precision
@@ -25,14 +25,14 @@ from .intervals import intervals, spread
 from .metrics import Array, measure, merit, over_domains
 from ..splits import families
 
-# %% ../../nbs/06_experiments/06_scoring.ipynb #5b7ff9c8
-def mistakes(rows: pd.DataFrame, probabilities: Array, most: int = 12) -> dict[str, Any]:
+# %% ../../nbs/06_experiments/06_scoring.ipynb #1b3b08b1
+def mistakes(rows: pd.DataFrame, probabilities: Array, labels: Array, most: int = 12) -> dict[str, Any]:
     "The `confusion` as (class, guess, images), and the `worst` mistakes, which are the most confident."
-    guesses = rows[['path', 'y']].assign(guess=probabilities.argmax(1), confidence=probabilities.max(1))
+    guesses = rows[['path', 'y']].assign(guess=labels, confidence=probabilities[np.arange(len(rows)), labels])
     return {'confusion': guesses.groupby(['y', 'guess']).size().reset_index().to_numpy().tolist(),
             'worst': guesses[guesses.y != guesses.guess].nlargest(most, 'confidence').to_dict('records')}
 
-# %% ../../nbs/06_experiments/06_scoring.ipynb #96da584b
+# %% ../../nbs/06_experiments/06_scoring.ipynb #e1e8f075
 @dataclass
 class Scorer:
     "Scores models on rows of a table, which give each image's `domain`, its class `y` and its place in `pixels`."
@@ -40,29 +40,40 @@ class Scorer:
     config: Mapping[str, Any]  # of the run
     mistakes: dict[str, Any] = field(default_factory=dict)  # on each domain, when it was last scored
 
-    def _logits(self, model: nn.Module, rows: pd.DataFrame) -> Array:
+    def outputs(self, model: nn.Module, rows: pd.DataFrame) -> Array:
+        "What `model` gives for the images of `rows`, in float32."
         preprocessing = self.config['preprocessing']
         precision = pick_precision(self.config['settings']['precision'], next(model.parameters()).device)
         index, count = rows.index.to_numpy(), inference_batch(preprocessing['size'])
-        batches = (self.pixels[index[start:start + count]] for start in range(0, len(index), count))
-        logits = torch.cat(list(infer(model, batches, preprocessing['mean'], preprocessing['std'], precision)))
-        return logits.cpu().double().numpy()
 
-    def _measure(self, rows: pd.DataFrame, probabilities: Array) -> dict[str, Any]:
-        self.mistakes[rows.domain.iloc[0]] = mistakes(rows, probabilities)
-        return measure(rows.y.to_numpy(), probabilities, self.config['classes'])
+        def batches() -> Iterator[torch.Tensor]:
+            with progress('Running the network on images', len(index)) as advance:
+                for start in range(0, len(index), count):
+                    yield self.pixels[index[start:start + count]]
+                    advance(min(count, len(index) - start))
+
+        found = infer(model, batches(), preprocessing['mean'], preprocessing['std'], precision,
+                      preprocessing.get('views', ()))
+        return torch.cat([batch.cpu() for batch in found]).numpy()
+
+    def _measure(self, rows: pd.DataFrame, probabilities: Array, calibration: Calibration) -> dict[str, Any]:
+        self.mistakes[rows.domain.iloc[0]] = mistakes(rows, probabilities, labels := calibration.labels(probabilities))
+        return measure(rows.y.to_numpy(), probabilities, self.config['classes'], labels)
 
     def validation(self, model: nn.Module, table: pd.DataFrame) -> dict[str, Any]:
         "The figures that choose a checkpoint, and its calibration. A model that gives no numbers has only `val_loss`."
-        found = [(domain, rows, self._logits(model, rows)) for domain, rows in table.groupby('domain')]
+        found = [(domain, rows, self.outputs(model, rows).astype(float)) for domain, rows in table.groupby('domain')]
         every = np.concatenate([logits for *_, logits in found])
         if not np.isfinite(every).all():
             return {'val_loss': np.nan}
         loss = np.mean([-log_softmax(logits, axis=1)[np.arange(len(rows)), rows.y].mean() for _, rows, logits in found])
         shares = self.config.get('shares', {'drawn': None, 'prevalence': self.config['classes']})  # format 1 has none
         calibration = fit_calibration(np.concatenate([rows.y for _, rows, _ in found]), every, **shares)
-        metrics = judged = {domain: self._measure(rows, calibration(logits)) for domain, rows, logits in found}
-        metric = self.config['settings']['select_by']
+        settings = self.config['settings']
+        calibration = calibration._replace(balanced=bool(settings.get('balanced_label') and not settings['prevalence']))
+        metrics = judged = {domain: self._measure(rows, calibration(logits), calibration)
+                            for domain, rows, logits in found}
+        metric = settings['select_by']
         if metric == 'balanced_accuracy' and shares['drawn']:
             judged = {domain: measure(rows.y.to_numpy(), softmax(logits, axis=1), self.config['classes'])
                       for domain, rows, logits in found}
@@ -76,11 +87,11 @@ class Scorer:
         "Each domain's metrics with their intervals, and its accuracy: whole, on its held share and on the rest."
         scores: dict[str, Any] = {f'test_{name}': {} for name in ('acc', 'acc_held', 'acc_rest', 'spread', 'metrics')}
         for domain, rows in table.groupby('domain'):
-            y, probabilities = rows.y.to_numpy(), calibration(self._logits(model, rows))
-            groups = families(rows).to_numpy()
-            scores['test_metrics'][domain] = self._measure(rows, probabilities) | {
-                'intervals': intervals(y, probabilities, self.config['classes'], groups)}
-            right, held = probabilities.argmax(1) == y, rows.held.to_numpy()
+            y, probabilities = rows.y.to_numpy(), calibration(self.outputs(model, rows).astype(float))
+            groups, labels = families(rows).to_numpy(), calibration.labels(probabilities)
+            scores['test_metrics'][domain] = self._measure(rows, probabilities, calibration) | {
+                'intervals': intervals(y, probabilities, self.config['classes'], groups, labels)}
+            right, held = labels == y, rows.held.to_numpy()
             scores['test_spread'][domain] = spread(right, groups)
             for name, part in ('test_acc', right), ('test_acc_held', right[held]), ('test_acc_rest', right[~held]):
                 scores[name] |= {domain: float(part.mean())} if len(part) else {}
