@@ -43,11 +43,10 @@ from ..runs.scoring import Scorer, selected
 from ..runs.settings import MOST_PIXELS, Settings, for_data, refuse_unused, resolve, unused
 from ..splits import DomainData, assign_parts, prepare, remarks
 
-# %% ../../nbs/06_experiments/09_experiment.ipynb #90ec3dce
+# %% ../../nbs/06_experiments/09_experiment.ipynb #0a35ab05
 def _views(settings: Settings) -> list[list[float]]:
     zoom, rotate = settings.augmentation.spin
-    views = {(round(zoom ** power, 2), turns * rotate) for power, turns in [(0, 0), (0, 2), (0.25, 1), (0.5, 3)]}
-    return [list(view) for view in sorted(views)] if settings.test_views else []
+    return [[1, 0], [min(2, zoom), int(rotate)]] if settings.test_views and (zoom > 1 or rotate) else []
 
 # %% ../../nbs/06_experiments/09_experiment.ipynb #f1811f88
 def _description(data: DomainData, settings: Settings) -> dict[str, Any]:

@@ -44,7 +44,7 @@ def check_limits(values: Mapping[str, Any]) -> None:
             if isinstance(values[name], int | float):
                 require(values[name] <= most, f'{name} is {values[name]:,}, and the limit is {most:,}. Lower it.')
 
-# %% ../../nbs/06_experiments/03_settings.ipynb #8d256864
+# %% ../../nbs/06_experiments/03_settings.ipynb #7af4eecd
 DEFAULT_ARCH, DEFAULT_SIZE = 'vit_base_patch14_dinov2.lvd142m', 112
 
 
@@ -86,7 +86,7 @@ class Settings:
     stain: float = Augmentation.stain
     blur: float = Augmentation.blur
     views: int | None = None  # fixed views of each image, whose frozen features are cached; 1 is the image alone
-    test_views: bool = False  # score and predict by the mean over a few views, as `zoom` and `rotate` allow
+    test_views: bool = False  # score and predict by the mean of two views, as `zoom` and `rotate` allow
     levels: tuple[float, float] | None = None  # black and white of images over 8 bits: found on the training images
     page: int | None = None  # the page or frame of a TIFF or DICOM file to read, from 1
     any_labels: bool = False  # take a table's labels as classes, even if they look like lists or measurements
