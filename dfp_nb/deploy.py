@@ -41,7 +41,7 @@ def _estimate(model: Experiment, jobs: Sequence[Job], folder: Path, per_device: 
         launch(jobs, folder, per_device)
     return {'method': model.config['method'], **_gather(jobs, folder)}
 
-# %% ../nbs/07_using/03_deploy.ipynb #7f921159
+# %% ../nbs/07_using/03_deploy.ipynb #4cfcefab
 def _nested_estimate(chooser: Chooser, per_device: int, run: Run) -> None:
     "Choose and train without each site in turn, and write the estimate of `run`."
     sites, folder, choices, jobs = run.config['domains'], chooser.folder / 'held-out', {}, []
@@ -59,7 +59,7 @@ def _nested_estimate(chooser: Chooser, per_device: int, run: Run) -> None:
             launch(jobs, folder, per_device)
         for site, job in zip(sites, jobs, strict=True):
             if not is_done(folder, job.name):
-                carry_out(chooser.experiment([site], choices[site]['settings']), folder / 'runs' / job.name)
+                carry_out(chooser.experiment([site], choices[site]['settings']), folder / 'runs' / job.name, False)
                 advance(1)
     methods = ' and '.join(sorted({job.method for job in jobs}))
     run.write('estimate.json', {'method': methods, **_gather(jobs, folder), 'choices': choices})

@@ -43,7 +43,7 @@ def backbone(folder, monkeypatch, tmp_path):
 def trained(monkeypatch):
     "The test domains of each trial that is run."
     calls, real = [], choice.carry_out
-    monkeypatch.setattr(choice, 'carry_out', lambda each, out: calls.append(each.data.tests) or real(each, out))
+    monkeypatch.setattr(choice, 'carry_out', lambda each, out, notes: calls.append(each.data.tests) or real(each, out))
     return calls
 
 

@@ -65,7 +65,7 @@ def words(line):
 def smaller(command, arguments):
     "Options that shrink a command's work. They come last, so they override the page's own, in the same form."
     sizes = SMALL if command in ('train', 'deploy', 'sweep') else {}
-    if sizes and 'freeze_bn' in ' '.join(arguments):  # which is refused for a network without BatchNorm
+    if sizes and re.search(r'freeze_bn|frozen=0\.', ' '.join(arguments)):  # which need BatchNorm, or blocks
         sizes = sizes | {'arch': 'test_resnet', 'size': '32', 'set': 'pretrained=false'}
     options = [['--set', f'{key}={value}'] if re.search(rf'[ ,]{key}=', ' '.join(arguments)) else [f'--{key}', value]
                for key, value in sizes.items()]

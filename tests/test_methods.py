@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import assert_same_weights, contents, fail_at_write, plain_learner, tiny
+from conftest import assert_same_weights, contents, fail_at_write, on, plain_learner, tiny
 from PIL import Image
+from scipy.optimize import brentq
+from scipy.stats import norm
 from torch import nn
 
 from dfp_nb import callbacks
@@ -158,18 +160,143 @@ def test_mldg():
     case.check(total)
 
 
-@pytest.mark.parametrize('name', ['coral', 'mmd', 'irm', 'vrex', 'mixup', 'andmask', 'iga', 'mldg'])
+def test_sd():
+    case = Case(callbacks.SDCallback(weight=3))
+    case.check(case.risks.mean() + 3 * case.logits.square().mean())
+
+
+def test_selfreg():
+    case = Case(callbacks.SelfRegCallback())
+    (a, b), mix, projected = case.callback.orders, case.callback.mix, case.nets['projection'](case.features)
+    assert all(sorted(order.tolist()) == list(range(12)) and torch.equal(case.y[order], case.y) for order in (a, b))
+    alone = F.mse_loss(case.logits, case.logits[a]) + 0.3 * F.mse_loss(case.features, projected[a])
+    mixed = (F.mse_loss(case.logits, mix * case.logits[a] + (1 - mix) * case.logits[b])
+             + 0.3 * F.mse_loss(case.features, mix * projected[a] + (1 - mix) * projected[b]))
+    case.check(case.risks.mean() + min(1, case.risks.mean().item()) * (mix * alone + (1 - mix) * mixed))
+
+
+@pytest.mark.parametrize('anneal, weight', [(0, 7), (0.5, 0)])
+def test_fishr(anneal, weight):
+    case = Case(callbacks.FishrCallback(weight=7, anneal=anneal, ema=0.8))
+    each = torch.stack([torch.cat([slope.flatten() for slope in case.gradient(F.cross_entropy(logits, y))[2:]])
+                        for logits, y in zip(case.logits, case.y, strict=True)])
+    now = torch.stack([each[rows].var(0, correction=0) for rows in DOMAINS])
+    smooth = (0.8 * 0.2 * now.detach() + 0.2 * now) / 0.2  # the step before saw the same batch and weights
+    case.check(case.risks.mean() + weight * sum(F.mse_loss(own, smooth.mean(0)) for own in smooth) / 3)
+
+
+def test_eqrm():
+    def quantile(risks):
+        width = 1.06 * risks.std(ddof=1) * 3 ** -0.2
+        return brentq(lambda q: norm.cdf(q, risks, width).mean() - 0.9, -10, 10, xtol=1e-14)
+
+    case = Case(callbacks.EQRMCallback(quantile=0.9, anneal=0))
+    risks = case.risks.detach().double().numpy()
+    slopes = [(quantile(risks + step) - quantile(risks - step)) / 2e-6 for step in 1e-6 * np.eye(3)]
+    case.check(case.risks @ torch.tensor(slopes).float())
+    assert case.learn.recorder.losses[-1] == pytest.approx(quantile(risks), abs=1e-4)
+
+
+def balanced(logits, targets, y):
+    return torch.stack([F.cross_entropy(logits[y == label], targets[y == label]) for label in y.unique()]).mean()
+
+
+def test_cdann():
+    case = Case(callbacks.CDANNCallback(weight=2, width=4))
+    own = balanced(case.nets['discriminator'](case.features + case.nets['classes'](case.y)), case.domain, case.y)
+    case.check(case.risks.mean() - 2 * own)
+    case.nets.zero_grad()
+    own.backward()
+    torch.optim.SGD(case.nets.parameters(), 0.1).step()
+    assert_same_weights(case.callback.nets, case.nets)
+
+
+def test_erdg():
+    case = Case(callbacks.ERDGCallback(weight=2, other_weight=3, own_weight=0.5, width=4))
+
+    def mean(kind, rows_of):
+        parts = [(case.nets[f'{kind}{domain}'], rows_of(case.domain, domain)) for domain in range(3)]
+        return sum(balanced(net(case.features[rows]), case.y[rows], case.y[rows]) for net, rows in parts) / 3
+
+    domain_loss = F.cross_entropy(case.nets['discriminator'](case.features), case.domain)
+    case.check(case.risks.mean() - 2 * domain_loss + 3 * mean('shared', torch.ne) - 0.5 * mean('reversed', torch.eq))
+    case.nets.zero_grad()
+    (domain_loss + mean('shared', torch.eq) + mean('reversed', torch.eq)).backward()
+    torch.optim.SGD(case.nets.parameters(), 0.1).step()
+    assert_same_weights(case.callback.nets, case.nets)
+
+
+def test_fish():
+    case = Case(callbacks.FishCallback(meta_lr=0.3))
+    inner = deepcopy(case.model)
+    for rows in (DOMAINS[turn] for turn in case.callback.turns):
+        inner.zero_grad()
+        F.cross_entropy(inner(case.x[rows]), case.y[rows]).backward()
+        torch.optim.SGD(inner.parameters(), 0.1).step()
+    case.check([0.3 * (old - new) / 0.1 for old, new in zip(case.weights, inner.parameters(), strict=True)])
+
+
+def test_miro():
+    case = Case(callbacks.MIROCallback(weight=2, lr_mult=1))
+    first = case.features.detach()
+    case.model, nets = deepcopy((case.after, case.callback.nets))
+    case.weights, variance = list(case.model.parameters()), F.softplus(*nets.parameters()) + 1e-5
+    assert variance.tolist() == pytest.approx([0.1] * 6, abs=0.01)
+    case.learn.fit(1, 0.1)
+    bound = ((case.model[:2](case.x) - first).square() / variance + variance.log()).mean() / 2
+    case.check(F.cross_entropy(case.model(case.x), case.y) + 2 * bound)
+
+
+def test_gut():
+    case = Case(callbacks.GUTCallback(gamma=2, step_size=3, inner_steps=4, every=1, rounds=1, batches=1))
+    x = case.x.clone().requires_grad_()
+    for _ in range(4):
+        gain = F.cross_entropy(case.model(x), case.y) - 2 * F.mse_loss(case.model[:2](x), case.features.detach())
+        x = x + 3 * torch.autograd.grad(gain, x)[0]
+    case.check(case.risks.mean())
+    seen = []
+    case.learn.fit(20, 0, cbs=on('after_pred', lambda learn: seen.extend(zip(learn.x, learn.y, strict=True))))
+    torch.testing.assert_close(case.callback.memory['x'], x)
+    found = [torch.cat([case.x, x]).sub(image).norm(dim=1).argmin().item() for image, _ in seen]
+    assert 0.4 < np.mean(np.array(found) >= 12) < 0.6
+    assert [case.y[row % 12] for row in found] == [label for _, label in seen]
+
+
+def test_ncdg():
+    x, y, callback = torch.rand(6, 3, 5, 5), torch.arange(6) % 3, callbacks.NCDGCallback(2, 0.5, threshold=0.6)
+    after = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Tanh(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 3))
+    model, twins, idle = deepcopy(after), [], torch.ones(8, dtype=torch.bool)
+    plain_learner(after, (x, y), callback, on('after_pred', lambda _: twins.append(callback.twin)), bs=3).fit(1, 0.1)
+    for images, twin, labels in zip(x.split(3), twins, y.split(3), strict=True):
+        assert idle.any() and not torch.equal(images, twin)
+        levels = [torch.stack([(row - row.min()) / (row.max() - row.min()) for row in model[:4](each)])
+                  for each in (images, twin)]
+        losses = [F.cross_entropy(model(each), labels) - 2 * level[:, idle].mean()
+                  for each, level in zip((images, twin), levels, strict=True)]
+        first, second = (torch.cat([slope.flatten() for slope in torch.autograd.grad(
+            loss, list(model.parameters()), create_graph=True)]) for loss in losses)
+        model.zero_grad()
+        (sum(losses) + 0.5 * (first - second).norm()).backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+        idle = idle & (torch.cat(levels) <= 0.6).all(0)
+    assert_same_weights(after, model, 1e-4)
+
+
+@pytest.mark.parametrize('name', ['coral', 'mmd', 'irm', 'vrex', 'mixup', 'andmask', 'iga', 'mldg', 'fishr', 'eqrm',
+                                  'fish'])
 def test_an_absent_domain_counts_for_nothing(name):
     x, y, domain, models = torch.randn(7, 5), torch.randint(3, (7,)), torch.tensor([0, 1, 0, 0, 1, 0, 1]), []
+    at_once = {'anneal': 0} if name in ('fishr', 'eqrm') else {}
     for count, ids in (2, domain), (3, domain * 2):
         torch.manual_seed(0)
         models.append(nn.Sequential(nn.Linear(5, 6), nn.Tanh(), nn.Linear(6, 3)))
-        plain_learner(models[-1], (x, y, ids), METHODS[name].callback(n_domains=count)).fit(1, 0.1)
+        plain_learner(models[-1], (x, y, ids), METHODS[name].callback(n_domains=count, **at_once)).fit(1, 0.1)
     assert_same_weights(*models)
 
 
 @pytest.mark.parametrize('method, changes', [
-    *((name, {'irm': 'irm.anneal=3', 'vrex': 'vrex.anneal=1'}.get(name, '')) for name in METHODS),
+    *((name, {'irm': 'irm.anneal=3', 'vrex': 'vrex.anneal=1', 'gut': 'gut.every=1,gut.batches=1'}.get(name, ''))
+      for name in METHODS),
     ('dfp+ldat+coral', 'average=swad'), ('mat+iga', 'mat.redraw=true'), ('dfp+irm+mixstyle+rsc', 'irm.anneal=1')])
 def test_every_method_trains_resumes_and_predicts(folder, monkeypatch, method, changes):
     whole = tiny(folder, 'whole', method=method, set=changes)

@@ -5,27 +5,33 @@
 # %% auto #0
 __all__ = ['benchmark']
 
-# %% ../../nbs/08_commands/03_benchmark.ipynb #8fb8d68a
+# %% ../../nbs/08_commands/03_benchmark.ipynb #083d7063
 import math
+import os
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
 from PIL import Image
 from tabulate import tabulate
 
+from .baselines import plain_probe
 from .timing import Case, labelling, plain_step, step, stock_step, whole_runs
 from ..callbacks import METHODS
 from ..core import require, say, unknown
 from ..datasets import load_table, locate, portable
-from ..models.tuned import pick_device, pick_precision
+from ..models import create_model
+from ..models.tuned import autocast, pick_device, pick_precision
+from ..runs import Run
 from ..runs.settings import DEFAULT_ARCH, DEFAULT_SIZE
 
 # %% ../../nbs/08_commands/03_benchmark.ipynb #db2e0905
@@ -134,7 +140,7 @@ def _scale(bench: _Bench) -> Iterator[dict[str, Any]]:
             seconds, peak, _ = _run(name, *arguments)
             yield {'Command': name, 'Images': f'{count:,}', 'Seconds': seconds, 'Peak GB': peak}
 
-# %% ../../nbs/08_commands/03_benchmark.ipynb #60c0b65c
+# %% ../../nbs/08_commands/03_benchmark.ipynb #e46178ff
 def _commands(bench: _Bench) -> Iterator[dict[str, Any]]:
     "Each command's start, and a small job: the built-in digits, 20 steps"
     run, swept, digits = bench.scratch / 'digits', bench.scratch / 'sweep', locate('digits')
@@ -143,18 +149,35 @@ def _commands(bench: _Bench) -> Iterator[dict[str, Any]]:
         'dfp-export': [run] if find_spec('onnxscript') else None, 'dfp-inspect': [], 'dfp-inspect --shift': [],
         'dfp-sweep': ['--trials', 1, '--steps', 20, '--out', swept], 'dfp-report': [swept],
         'dfp-report --format html': [run], 'dfp-deploy': ['--steps', 20, '--out', bench.scratch / 'deployed'],
-        'dfp-benchmark': None}
+        'dfp-cache': [], 'dfp-benchmark': None}
     for name, job in jobs.items():
         yield {'Command': name, '--help, s': None if ' ' in name else _run(name, '--help')[0],
                'Job, s': None if job is None or bench.quick else _run(*name.split(), *job)[0]}
 
-# %% ../../nbs/08_commands/03_benchmark.ipynb #b1b137bd
-_PARTS = {part.__name__[1:]: part for part in (_steps, _runs, _backbones, _methods, _scale, _commands)}
+# %% ../../nbs/08_commands/03_benchmark.ipynb #8b705c89
+def _deploy(bench: _Bench) -> Iterator[dict[str, Any]]:
+    "A model with its estimate for a new site, and logistic regression on frozen DINOv2 ViT-B at 224 px"
+    device, start, table = pick_device(), time.perf_counter(), load_table(bench.data)[0]
+    arch, size = ('test_vit', 16) if bench.quick else (DEFAULT_ARCH, 224)
+    backbone = create_model(arch, 0, size, pretrained=not bench.quick).to(device)
+    with autocast(pick_precision('auto', device), device):
+        plain = plain_probe(table.assign(y=table.label.factorize()[0]), backbone, size, device).mean()
+    seconds, out = time.perf_counter() - start, bench.scratch / 'chosen'
+    options = ['--arch', arch, '--size', size, '--set', 'candidate=probe,pretrained=false'] * bench.quick
+    with patch.dict(os.environ, DFP_CACHE=str(bench.scratch / 'cache')):
+        ours, peak, _ = _run('dfp-deploy', bench.data, '--out', out, *options)
+    for name, scores, took, most in [('plain probe', plain, seconds, None),
+                                     ('dfp-deploy', Run(out).read('estimate.json')['mean'], ours, peak)]:
+        yield {'Case': name, 'Accuracy': 100 * scores['accuracy'], 'Balanced': 100 * scores['balanced_accuracy'],
+               'Seconds': took, "Of the probe's time": took / seconds, 'Peak GB': most}
+
+# %% ../../nbs/08_commands/03_benchmark.ipynb #dd531c0e
+_PARTS = {part.__name__[1:]: part for part in (_steps, _runs, _backbones, _methods, _scale, _commands, _deploy)}
 
 
 def benchmark(
     data: str | Path | None = None,  # a folder or a table of images to train on; by default, made-up JPEGs
-    parts: str = 'steps,runs,backbones,methods,scale,commands',  # the tables to make
+    parts: str = 'steps,runs,backbones,methods,scale,commands',  # the tables to make; deploy is one more
     quick: bool = False,  # use tiny cases, only to check that everything runs
 ) -> Iterator[str]:
     "Time every method and command against plain PyTorch, and give Markdown tables, one at a time."

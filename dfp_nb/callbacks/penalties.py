@@ -4,10 +4,12 @@
 
 # %% auto #0
 __all__ = ['over_domains', 'over_pairs', 'coral', 'few_domains', 'Penalty', 'CORALCallback', 'mmd', 'MMDCallback', 'irm',
-           'Annealed', 'IRMCallback', 'VRExCallback', 'GroupDROCallback', 'DANNCallback']
+           'clear_moments', 'Annealed', 'IRMCallback', 'VRExCallback', 'GroupDROCallback', 'scaled_gradient', 'judge',
+           'DANNCallback']
 
-# %% ../../nbs/04_adversarial/03_penalties.ipynb #e7d7e4b7
+# %% ../../nbs/04_adversarial/03_penalties.ipynb #7c32290b
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -100,7 +102,14 @@ def irm(slopes: Tensor, weights: Tensor) -> Tensor:
     first, second = (half.float() @ slopes / half.sum(1).clamp_min(1) for half in (odd, members & ~odd))
     return over_domains(first * second, weights)
 
-# %% ../../nbs/04_adversarial/03_penalties.ipynb #a374d0ba
+# %% ../../nbs/04_adversarial/03_penalties.ipynb #d698b13c
+def clear_moments(opt: Any) -> None:
+    "Make `opt` forget the sizes of earlier gradients."
+    for state in optimiser_state(opt).values():
+        for name in state.keys() - {'do_wd', 'force_train'}:  # those two are fastai's settings
+            del state[name]
+
+
 class Annealed(Penalty):
     "A penalty whose weight is 1 until step `anneal`."
 
@@ -111,9 +120,7 @@ class Annealed(Penalty):
     def before_batch(self) -> None:
         super().before_batch()
         if self.steps_done == self.anneal:
-            for state in optimiser_state(self.opt).values():
-                for name in state.keys() - {'do_wd', 'force_train'}:  # those two are fastai's settings
-                    del state[name]
+            clear_moments(self.opt)
 
     @float32()
     def after_loss(self) -> None:
@@ -162,7 +169,20 @@ class GroupDROCallback(MethodCallback):
         self.memory['log_q'] = (self.memory['log_q'] + self.eta * risks.detach()).log_softmax(0)
         self.set_loss(self.memory['log_q'].exp() @ risks)
 
-# %% ../../nbs/04_adversarial/03_penalties.ipynb #6e37ece8
+# %% ../../nbs/04_adversarial/03_penalties.ipynb #2bd8609e
+def scaled_gradient(x: Tensor, factor: float) -> Tensor:
+    "`x`, through which the gradient flows back times `factor`."
+    return (x.detach() + factor * (x - x.detach())).requires_grad_()
+
+
+def judge(inputs: int, outputs: int, width: int, depth: int, dropout: float) -> nn.Sequential:
+    "A network of `depth` linear layers."
+    widths = [inputs] + [width] * (depth - 1)
+    hidden = [layer for before, after in pairwise(widths)
+              for layer in (nn.Linear(before, after), nn.Dropout(dropout), nn.ReLU())]
+    return nn.Sequential(*hidden, nn.Linear(widths[-1], outputs))
+
+# %% ../../nbs/04_adversarial/03_penalties.ipynb #f4c4bf88
 class DANNCallback(MethodCallback):
     "DANN: train the features to hide their domain from a discriminator."
     least_domains, needs_features, plain_mean = 2, True, True
@@ -185,17 +205,21 @@ class DANNCallback(MethodCallback):
 
     def setup(self) -> None:
         if 'discriminator' not in self.nets:
-            widths = [self.classifier.in_features] + [self.width] * (self.depth - 1)
-            hidden = [layer for before, after in pairwise(widths)
-                      for layer in (nn.Linear(before, after), nn.Dropout(self.dropout), nn.ReLU())]
-            self.nets['discriminator'] = nn.Sequential(*hidden, nn.Linear(widths[-1], self.domain_count))
+            self.nets['discriminator'] = self.new_judge(self.domain_count)
+
+    def new_judge(self, outputs: int) -> nn.Module:
+        "A network from the features to that many `outputs`."
+        return judge(self.classifier.in_features, outputs, self.width, self.depth, self.dropout)
+
+    def domain_loss(self, features: Tensor) -> Tensor:
+        "The discriminator's mean loss."
+        return F.cross_entropy(self.nets['discriminator'](features), self.domain)
 
     @float32()
     def after_loss(self) -> None:
-        still = self.features.detach()
-        reversed_ = (still - self.weight * (self.features - still)).requires_grad_()  # with the same values
-        own = F.cross_entropy(self.nets['discriminator'](reversed_), self.domain)
+        reversed_ = scaled_gradient(self.features, -self.weight)
+        own = self.domain_loss(reversed_)
         if self.grad_penalty:
-            [slope] = torch.autograd.grad(own * len(still), reversed_, create_graph=True)
+            [slope] = torch.autograd.grad(own * len(reversed_), reversed_, create_graph=True)
             own = own + self.grad_penalty * slope.square().sum(1).mean()
         self.set_loss(self.loss_grad + own)

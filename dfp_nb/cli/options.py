@@ -70,10 +70,12 @@ def declaration(name: str, argument: Argument) -> dict[str, Any]:
         return words | {'type': number, 'metavar': 'N'}
     return words | {'metavar': _VALUES.get(name, name.upper())}
 
-# %% ../../nbs/08_commands/04_options.ipynb #4a5e44e4
+# %% ../../nbs/08_commands/04_options.ipynb #7a920b13
 def add_options(parser: argparse.ArgumentParser, function: str) -> None:
     "Give `parser` an option for each argument of `function`."
     for place, (name, argument) in enumerate(arguments(function).items()):
+        if name == 'cbs':  # objects, which only Python can give
+            continue
         flags, how = [f'--{name.replace("_", "-")}'], declaration(name, argument)
         if argument.default is None:
             flags = [name]

@@ -5,12 +5,15 @@
 # %% auto #0
 __all__ = ['begun_earlier', 'train', 'describe', 'Experiment', 'carry_out']
 
-# %% ../../nbs/06_experiments/12_train.ipynb #7e44d215
+# %% ../../nbs/06_experiments/12_train.ipynb #d1ab0ce1
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from fastai.callback.core import Callback
+
+from ..callbacks import MethodCallback
 from ..core import UserError, require, say
 from ..datasets import data_name
 from .choice import Chooser, decided, wanted_candidate
@@ -37,7 +40,7 @@ def begun_earlier(data: str | Path, test_domain: str | Sequence[str] | None, met
                     return str(config['method'])
     return method
 
-# %% ../../nbs/06_experiments/12_train.ipynb #1c2ad7b6
+# %% ../../nbs/06_experiments/12_train.ipynb #a9060249
 def train(
     data: str | Path = 'digits',  # a folder of domain/class/image, a table of images, or the name of a data set
     test_domain: str | Sequence[str] | None = None,  # held out and scored; without it, your data trains on every domain
@@ -53,6 +56,7 @@ def train(
     select_by: str | None = None,  # chooses the checkpoint: accuracy, balanced_accuracy, auroc or calibration_error
     set: Changes = None,  # any other setting, such as lr=1e-4,dfp.eps=0.1
     out: str | Path | None = None,  # the run folder; by default a new one under runs/
+    cbs: Sequence[Callback] = (),  # fastai callbacks for the fit, such as TensorBoardCallback() or a method of your own
 ) -> Run:
     "Train an image classifier for domains that it has not seen. The same command resumes an interrupted run."
     changes = merge_changes(set, arch=arch, size=size, bs=bs, steps=steps, eval_every=eval_every, group=group,
@@ -61,12 +65,17 @@ def train(
         check_out(out, data)
         Run(out).check_free()
     with joined():
-        method = begun_earlier(data, test_domain, method, recipe, seed, changes, out)
+        own_method = any(isinstance(each, MethodCallback) for each in cbs)
+        method = begun_earlier(data, test_domain, method or 'erm' if own_method else method, recipe, seed, changes, out)
         if (wanted := wanted_candidate(data, method, recipe, changes)) in ('auto', 'deep'):
             require(world_size() == 1, f'candidate={wanted} runs in one process. Run it without torchrun.')
+            require(not own_method, f'With candidate={wanted}, name the method with method=, and not in cbs.')
             chooser = Chooser(data, method, recipe, seed, changes | {'candidate': wanted})
-            return carry_out(*decided(chooser, test_domain, out))
+            experiment, run = decided(chooser, test_domain, out)
+            experiment.add_callbacks(cbs)
+            return carry_out(experiment, run)
         experiment = Experiment(data, test_domain, method, recipe, seed, changes)
+        experiment.add_callbacks(cbs)
         run, settings = Run(out or experiment.default_folder()), experiment.config['settings']
         if not run.has('config.json'):
             refuse_unused(experiment.unused())

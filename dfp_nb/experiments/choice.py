@@ -153,7 +153,7 @@ class Chooser:
         safe = [f'The data allows these changes: {listing(allowed)}.'] * bool(allowed)
         return {'settings': settings, 'why': safe + [f'No {kind}: {reason}.' for kind, reason in unsafe.items()]}
 
-# %% ../../nbs/06_experiments/11_choice.ipynb #51547677
+# %% ../../nbs/06_experiments/11_choice.ipynb #b08fb967
 def name_of(experiment: Experiment) -> str:
     "A name that only this configuration gets."
     essence = identity(as_json(experiment.config)) | {'settings.score_test': None}
@@ -169,7 +169,7 @@ def trial(chooser: Chooser, tests: list[str], held: list[str]) -> dict[str, Any]
     say(f'Trying deep without {listing(held)}.')
     experiment = chooser.experiment(tests + held, chooser.deep(tests + held)['settings'])
     name = name_of(experiment)
-    run = chooser.runs.get(name) or carry_out(experiment, chooser.folder / 'trials' / name)
+    run = chooser.runs.get(name) or carry_out(experiment, chooser.folder / 'trials' / name, notes=False)
     chooser.runs[name] = run
     return {domain: run.summary['test_metrics'][domain] for domain in held}
 

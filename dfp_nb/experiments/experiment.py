@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['default_method', 'Experiment', 'carry_out']
 
-# %% ../../nbs/06_experiments/09_experiment.ipynb #7d8414d5
+# %% ../../nbs/06_experiments/09_experiment.ipynb #31488e49
+import math
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
@@ -21,11 +22,13 @@ import torch
 from fastai.callback.core import Callback
 from fastai.data.transforms import Normalize
 from fastai.optimizer import OptimWrapper
+from fastcore.basics import noop
 from torch import nn
 
 from .. import __version__
-from ..callbacks import MTLCallback, find_methods, make_callbacks, sources_needed
+from ..callbacks import MethodCallback, MTLCallback, arguments, find_methods, make_callbacks, sources_needed
 from ..callbacks.averaging import SWAD, WeightAverage
+from ..callbacks.method import check_combination
 from ..core import UserError, listing, progress, relative, require, say
 from ..data import loaders
 from ..datasets import DATASETS, data_name, named
@@ -37,7 +40,7 @@ from ..models.ranks import AverageGradients, TakeShare, rank, wait_for_ranks, wo
 from ..models.tuned import TunedLearner, is_plain_mean, pick_device, pick_precision
 from ..runs import CHECKPOINT, FORMAT, Run, as_json, checksum, differences, folder_name, identity
 from ..runs.calibration import Calibration, class_shares
-from ..runs.checkpoints import Checkpoints, Steps, publish, restore, seed_everything
+from ..runs.checkpoints import Checkpoints, Journal, Steps, publish, restore, seed_everything
 from ..runs.metrics import over_domains
 from ..runs.scoring import Scorer, selected
 from ..runs.settings import MOST_PIXELS, Settings, for_data, refuse_unused, resolve, unused
@@ -77,7 +80,7 @@ def default_method(data: str | Path, recipe: str, changes: Mapping[str, Any]) ->
     wanted = recipe == 'paper' or (named(data) is DATASETS['digits'] and changes.get('candidate', 'plain') == 'plain')
     return 'dfp' if wanted or matching(changes, 'dfp.*') else 'erm'
 
-# %% ../../nbs/06_experiments/09_experiment.ipynb #de478e55
+# %% ../../nbs/06_experiments/09_experiment.ipynb #81573825
 class Experiment:
     "The data, the callbacks and the configuration of one run. The arguments are as for `train`."
 
@@ -90,6 +93,7 @@ class Experiment:
         self.callbacks = make_callbacks(rows, own)
         require(settings.steps != 0 or not self.callbacks, f'The probe takes no step, so {"+".join(rows)} would have '
                                                            'no effect. Add --steps, and frozen=0.9 to train a block.')
+        self.extra: list[Callback] = []
         self.features: dict[Any, Any] = {}  # that a probe has computed
         self.seed, self.changes, self.device = seed, changes, pick_device(settings.device)
         require(settings.bs % world_size() == 0,
@@ -123,6 +127,17 @@ class Experiment:
             'hardware': {'device': self.device.type, 'precision': pick_precision(settings.precision, self.device)}}
         if any(isinstance(callback, MTLCallback) for callback in self.callbacks):
             self.config['model']['marginal'] = True
+
+    def add_callbacks(self, cbs: Sequence[Callback]) -> None:
+        "Let `cbs` take part in the fit. One that is a method is recorded, with its arguments, as part of the run."
+        require(all(isinstance(each, Callback) for each in cbs), 'cbs must hold fastai callbacks: [GradientClip()].')
+        require(world_size() == 1 or all(map(is_plain_mean, cbs)), 'Under torchrun, cbs need plain_mean = True.')
+        self.extra = list(cbs)
+        check_combination([*self.callbacks, *cbs])
+        for method in (each for each in cbs if isinstance(each, MethodCallback)):
+            name = type(method).__name__.removesuffix('Callback').lower()
+            self.config['method'] = f'{self.config["method"]}+{name}'.removeprefix('erm+')
+            self.config['methods'][name] = {key: vars(method).get(key) for key in arguments(type(method))}
 
     def unused(self) -> dict[str, str]:
         "Those of the changes that can have no effect, each with the reason."
@@ -165,15 +180,19 @@ class Experiment:
         dls = loaders(self.data, settings.bs, self.seed, settings.augmentation,
                       [Normalize.from_stats(facts['mean'], facts['std'], cuda=False)], settings.workers, self.device,
                       bool(settings.balance), settings.views)
-        adam = partial(torch.optim.Adam, weight_decay=settings.weight_decay, fused=self.device.type in ('cpu', 'cuda'))
+        fused = self.device.type in ('cpu', 'cuda')  # loggers cannot record a setting that is left at None
+        adam = partial(torch.optim.Adam, weight_decay=settings.weight_decay, fused=fused, foreach=not fused)
         kind = SWAD if settings.average == 'swad' else WeightAverage
         average = [] if settings.average == 'none' else [kind(settings.warmup or 0)]
         sharing = [TakeShare(), AverageGradients()] if world_size() > 1 else []
         loss: Any = nn.CrossEntropyLoss()
         loss.y_int = True  # tells fastai's MixUp that the targets are classes
-        return TunedLearner(dls, model, settings.precision, bool(settings.freeze_bn),
-                            [*self.callbacks, *average, *sharing], loss_func=loss,
-                            opt_func=partial(OptimWrapper, opt=adam), splitter=_backbone_and_head)
+        loss.activation, loss.decodes = partial(torch.softmax, dim=-1), partial(torch.argmax, dim=-1)
+        learn = TunedLearner(dls, model, settings.precision, bool(settings.freeze_bn),
+                             [*self.callbacks, *self.extra, *average, *sharing], loss_func=loss,
+                             opt_func=partial(OptimWrapper, opt=adam), splitter=_backbone_and_head)
+        learn.logger = noop
+        return learn
 
 # %% ../../nbs/06_experiments/09_experiment.ipynb #d727f93e
 def _solve(experiment: Experiment, model: nn.Module, saver: Checkpoints, run: Run) -> None:
@@ -192,7 +211,7 @@ def _solve(experiment: Experiment, model: nn.Module, saver: Checkpoints, run: Ru
         run.write('model.safetensors', model.state_dict(), {'temperature': str(result['temperature'])})
         run.write('results.jsonl', saver.results)
 
-# %% ../../nbs/06_experiments/09_experiment.ipynb #fb37e13c
+# %% ../../nbs/06_experiments/09_experiment.ipynb #f5debfc0
 def _fit(experiment: Experiment, learn: TunedLearner, run: Run) -> Checkpoints:
     settings: Any = experiment.settings
     results = []
@@ -203,14 +222,17 @@ def _fit(experiment: Experiment, learn: TunedLearner, run: Run) -> Checkpoints:
         say(f'Resuming from step {results[-1]["step"]}.')
         del checkpoint
     done = results[-1]['step'] if results else 0
-    steps = Steps(done, settings.steps, experiment.seed, settings.lr, settings.head_lr, settings.warmup)
+    every = settings.eval_every if experiment.extra else 0
+    steps = Steps(done, settings.steps, experiment.seed, settings.lr, settings.head_lr, settings.warmup, every)
     saver = Checkpoints(run, experiment.data, experiment.config, results)
     wait_for_ranks()  # until all have read the checkpoint
     if settings.solved and not results:
         _solve(experiment, learn.model, saver, run)
     if done < settings.steps:
         with progress('Training steps', settings.steps, done) as advance:
-            learn.fit(1, cbs=[steps, saver, Callback(after_batch=lambda _: advance(1))])
+            count = Callback(after_batch=lambda self: advance(int(self.training)))
+            epochs = math.ceil(settings.steps / every) - done // every if every else 1
+            learn.fit(epochs, cbs=[steps, saver, count, *([Journal(saver)] if every else [])])
     return saver
 
 # %% ../../nbs/06_experiments/09_experiment.ipynb #7068b4df
@@ -247,9 +269,9 @@ def _finish(experiment: Experiment, model: nn.Module, saver: Checkpoints, run: R
         'remarks': remarks(data) + [_RARE] * corrected})
     (run.path / CHECKPOINT).unlink(missing_ok=True)
 
-# %% ../../nbs/06_experiments/09_experiment.ipynb #924c5912
-def carry_out(experiment: Experiment, out: str | os.PathLike[str] | None) -> Run:
-    "Start, resume or find finished the run of `experiment` in the folder `out`."
+# %% ../../nbs/06_experiments/09_experiment.ipynb #c531a0df
+def carry_out(experiment: Experiment, out: str | os.PathLike[str] | None, notes: bool = True) -> Run:
+    "Start, resume or find finished the run of `experiment` in the folder `out`. `notes` says the remarks on its data."
     run = Run(experiment.default_folder() if out is None else out)
     run.check_free(experiment.config, experiment.changes)
     if run.finished:
@@ -259,10 +281,12 @@ def carry_out(experiment: Experiment, out: str | os.PathLike[str] | None) -> Run
     if run.has('config.json') and run.config['format'] < FORMAT:
         experiment.follow(run.config)
     learn, settings = experiment.learner(), experiment.settings
-    balanced = ['The classes are uneven, so batches draw them equally often.'] * bool(settings.balance)
-    balanced *= not settings.candidate
-    for remark in remarks(experiment.data) + balanced:
+    balanced = ['The classes are uneven, so batches draw them equally often.']
+    balanced *= bool(settings.balance and not settings.candidate)
+    for remark in remarks(experiment.data) + balanced if notes else []:
         say(f'Note: {remark}')
+    if experiment.extra and not settings.steps:
+        say('Note: the probe takes no step, so cbs are not called.')
     how = f'with {experiment.config["method"]} for {settings.steps} steps' if settings.steps else 'as a linear probe'
     say(f'Training {settings.arch} {how} on {listing(experiment.data.sources)}: '
         f'{learn.precision} on {experiment.device}.')

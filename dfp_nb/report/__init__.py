@@ -5,11 +5,14 @@
 # %% auto #0
 __all__ = ['FORMATS', 'report']
 
-# %% ../../nbs/06_experiments/23_report.ipynb #e3c8ea92
+# %% ../../nbs/06_experiments/23_report.ipynb #61355c5f
 import json
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+import pandas as pd
 
 from ..core import csv_line, require, say, unknown
 from dfp_nb.report.comparison import (
@@ -21,7 +24,7 @@ from dfp_nb.report.comparison import (
     plot_trials,
     result_rows,
 )
-from .pages import Section, as_html, as_latex, as_markdown, markdown_table, picture  # noqa: F401
+from .pages import Bold, Section, as_html, as_latex, as_markdown, markdown_table, picture  # noqa: F401
 from .results import read_records, reading
 from .selection import RULES
 from ..runs import Run
@@ -39,7 +42,21 @@ def _sections(found: Comparison, plot: bool) -> Iterator[Section]:
     about = 'The configuration and the checkpoint behind each figure.'
     yield Section(f'Chosen configurations on {found.dataset}', [about], choice_table(found))
 
-# %% ../../nbs/06_experiments/23_report.ipynb #79097b73
+# %% ../../nbs/06_experiments/23_report.ipynb #e697cc94
+def _for_a_paper(found: Comparison) -> Iterator[Section]:
+    "The table that papers print, with the best of each column in bold, and the differences from ERM."
+    header, *rows = accuracy_table(found)
+    means = pd.DataFrame([row[1:-2] for row in rows]).map(lambda cell: cell.split()[0]).apply(
+        pd.to_numeric, errors='coerce')
+    best = (means == means.max()).to_numpy() & (len(rows) > 1)
+    body = [[row[0], *(Bold(cell) if top else cell for cell, top in zip(row[1:-2], tops, strict=True))]
+            for row, tops in zip(rows, best, strict=True)]
+    trials = ', '.join(sorted({row[-2] for row in rows}))
+    about = f'Accuracy (%) on each held-out domain: mean and standard error over trials ({trials}). {RULES[found.rule]}'
+    yield Section(found.dataset, [about], [header[:-2], *body])
+    yield from list(_sections(found, plot=False))[1:-1]
+
+
 def _as_data(rows: list[dict[str, Any]], notes: list[str], format: str) -> str:
     for note in notes:
         say(f'Note: {note}')
@@ -64,7 +81,7 @@ def _estimate(run: Run, format: str) -> str:
             for site, own in estimate['domains'].items()]
     return _as_data(rows, [f'{section.title}: {section.paragraphs[0]}', *estimate['remarks']], format)
 
-# %% ../../nbs/06_experiments/23_report.ipynb #ce5a99a6
+# %% ../../nbs/06_experiments/23_report.ipynb #e911e391
 FORMATS = ('md', 'json', 'csv', 'latex', 'html')
 
 
@@ -91,5 +108,6 @@ def report(
     notes = left_out + unusable
     if format not in _DOCUMENTS:
         return _as_data([row for each in found for row in result_rows(each)], notes, format)
-    sections = [section for each in found for section in _sections(each, plot=format == 'html')]
+    parts = _for_a_paper if format == 'latex' else partial(_sections, plot=format == 'html')
+    sections = [section for each in found for section in parts(each)]
     return _DOCUMENTS[format]([*sections, Section('Notes', notes)] if notes else sections)

@@ -30,10 +30,11 @@ from ..models.tuned import Precision, training_norms
 from .metrics import Metric
 from ..splits import DomainData
 
-# %% ../../nbs/06_experiments/03_settings.ipynb #fc42c0dc
+# %% ../../nbs/06_experiments/03_settings.ipynb #0ce6dff4
 LIMITS = {'size': 2048, 'bs': 4096, 'steps': 1_000_000, 'workers': 64, '*_gb': 100_000, 'frozen': 1, 'views': 10_000,
-          '*.n_domains': 10_000, '*.inner_steps': 1000, 'mat.k': 256, 'ldat.rank': 2048, 'dann.width': 4096,
-          'dann.depth': 16}
+          '*.n_domains': 10_000, '*.inner_steps': 1000, 'mat.k': 256, 'ldat.rank': 2048, 'gut.batches': 1000,
+          **{f'{method}.{name}': most for method in ('dann', 'cdann', 'erdg')
+             for name, most in [('width', 4096), ('depth', 16)]}}
 MOST_PIXELS = 30_000_000
 
 
@@ -196,7 +197,7 @@ def _read(name: str, value: Any, hint: Any) -> Any:
     wanted = hint.__name__ if isinstance(hint, type) else re.sub(r'(\w+\.)+', '', str(hint))
     raise UserError(f'{name} cannot be {value!r}. It must be: {wanted}.')
 
-# %% ../../nbs/06_experiments/03_settings.ipynb #ff2dc73c
+# %% ../../nbs/06_experiments/03_settings.ipynb #29c4500e
 def _fill(settings: Settings, **values: Any) -> Settings:
     return replace(settings, **{name: value for name, value in values.items() if getattr(settings, name) is None})
 
@@ -205,7 +206,7 @@ def _for_backbone(settings: Settings) -> Settings:
     facts, pretrained = backbone_facts(settings.arch), settings.pretrained and settings.arch not in SMALL_NETWORKS
     small = settings.arch == DEFAULT_ARCH and not settings.solved
     if settings.candidate == 'deep' and pretrained:
-        settings = _fill(settings, lr=3e-5 if facts['fixed'] else 1e-4, frozen=0.33)
+        settings = _fill(settings, head_lr=2e-3, frozen=0.33)
     settings = _fill(settings, size=DEFAULT_SIZE if small else min(224, facts['size']),
                      lr=(1e-5 if facts['fixed'] else 5e-5) if pretrained else 2e-3,
                      head_lr=1e-3 if pretrained else 'lr', freeze_bn=pretrained, zero_head=pretrained,
@@ -270,7 +271,7 @@ def for_data(settings: Settings, recipe: str, data: DomainData) -> Settings:
                      levels=data.pixels.levels, balance=data.uneven)
     return _fill(settings, select_by='balanced_accuracy' if settings.balance else 'accuracy')
 
-# %% ../../nbs/06_experiments/03_settings.ipynb #0fb92899
+# %% ../../nbs/06_experiments/03_settings.ipynb #09d08a97
 _DISABLES = [  # a setting, its value, and what then has no effect
     ('colour', False, 'jitter greyscale stain'),
     ('flip', False, 'rotate'),
@@ -278,18 +279,18 @@ _DISABLES = [  # a setting, its value, and what then has no effect
     ('views', 1, 'crop flip colour trivial jitter greyscale rotate zoom stain blur'),
     ('steps', 0, '*.* bs lr head_lr zero_head weight_decay warmup average eval_every'),
     ('pretrained', False, 'weights'),
-    ('frozen', 1, 'coral.weight mmd.weight dann.* dfp.detach'),
+    ('frozen', 1, 'coral.weight mmd.weight dann.* cdann.* erdg.* miro.* ncdg.weight dfp.detach'),
     ('dfp.eps', 0, 'dfp.p dfp.scale dfp.where dfp.sites dfp.every'),
     ('dfp.alpha', 1, 'dfp.lr_mult dfp.detach'),
     ('noise.sigma', 0, 'noise.*'),
     ('mixstyle.p', 0, 'mixstyle.*'),
-    ('dann.weight', 0, 'dann.*'),
-    ('dann.depth', 1, 'dann.width dann.dropout'),
+    *((f'{method}.weight', 0, f'{method}.*') for method in ('dann', 'cdann', 'fishr', 'miro')),
+    *((f'{method}.depth', 1, f'{method}.width {method}.dropout') for method in ('dann', 'cdann', 'erdg')),
     ('mat.k', 1, 'mat.weight_step mat.redraw'),
     *((f'{method}.eps', 0, f'{method}.*') for method in ('at', 'uat', 'mat', 'ldat')),
     *((f'{method}.step_size', 0, f'{method}.inner_steps {method}.cap') for method in ('at', 'uat', 'ldat'))]
 
-# %% ../../nbs/06_experiments/03_settings.ipynb #5e997ecc
+# %% ../../nbs/06_experiments/03_settings.ipynb #24a3b237
 def _idle(settings: Settings, values: Mapping[str, Any], given: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     "Patterns of settings that have no effect, with the reason."
     for name, value, others in _DISABLES:
@@ -315,7 +316,8 @@ def _idle(settings: Settings, values: Mapping[str, Any], given: Mapping[str, Any
         yield 'feature_gb', 'only a run with views and frozen layers caches its features'
     if settings.prevalence or settings.balance is False:
         yield 'balanced_label', 'a prevalence is stated, or balance is false'
-    late = {'warmup': 'warmup average', 'irm.anneal': 'irm.anneal irm.weight', 'vrex.anneal': 'vrex.anneal vrex.weight'}
+    late = {'warmup': 'warmup average', 'irm.anneal': 'irm.anneal irm.weight', 'vrex.anneal': 'vrex.anneal vrex.weight',
+            'gut.every': 'gut.*'}
     for name, others in late.items():
         if settings.steps and (values.get(name) or 0) >= settings.steps:
             yield others, f'{name} is {values[name]}, and the run ends at step {settings.steps}'

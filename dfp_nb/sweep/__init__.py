@@ -5,17 +5,17 @@
 # %% auto #0
 __all__ = ['sweep']
 
-# %% ../../nbs/06_experiments/17_sweep.ipynb #1369bb4e
+# %% ../../nbs/06_experiments/17_sweep.ipynb #0489dc65
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..callbacks import find_methods
+from ..callbacks import MethodCallback, find_methods
 from ..core import UserError, require
 from ..datasets import portable
 from ..runs.settings import Changes, merge_changes
-from .jobs import check_place, opened, record, recorded, settle
+from .jobs import Callbacks, check_place, opened, record, recorded, settle
 from .plans import Job, Study, check_effect, plan, read_grid
 from .presets import preset_studies
 from .workers import launch, slots, submit
@@ -30,7 +30,7 @@ def _with_options(study: Study, fields: Mapping[str, Any], changes: dict[str, An
              and ('.' not in name or name.partition('.')[0] in methods)} for own in (study.changes, study.grid)]
     return replace(study, data=portable(study.data), changes=kept[0] | changes, grid=kept[1] | grid, **fields)
 
-# %% ../../nbs/06_experiments/17_sweep.ipynb #7a16c194
+# %% ../../nbs/06_experiments/17_sweep.ipynb #891e69b8
 def sweep(
     data: str | Path | None = None,  # a folder of domain/class/image, a table or a data set's name; by default, digits
     methods: str | Sequence[str] | None = None,  # with commas; by default erm,dfp, or erm if runs have one source
@@ -48,10 +48,13 @@ def sweep(
     per_device: int = 1,  # jobs at a time on each visible GPU, or on the CPU; at most the number of cores, or 8
     slurm: Changes = None,  # submit to SLURM with these options, such as `partition=gpu,gpus_per_node=1`
     dry_run: bool = False,  # only list the jobs
+    cbs: Callbacks = (),  # fastai callbacks, such as loggers, or a function from a job's log folder to them
     **options: Any,  # `arch`, `size`, `bs`, `steps`, `eval_every`, `group` and `select_by`, as for `train`
 ) -> list[Job]:
     "Compare methods, with each domain held out in turn. The same command goes on where it stopped."
     slots(per_device)
+    require(callable(cbs) or not any(isinstance(each, MethodCallback) for each in cbs),
+            'A sweep tells its runs apart by `methods`, so name a method there, as module:Class, and not in cbs.')
     require(slurm is None or per_device == 1, '--per-device has no effect with --slurm. Drop it.')
     if methods is not None:
         names = methods.split(',') if isinstance(methods, str) else methods
@@ -73,5 +76,5 @@ def sweep(
     with opened(folder):
         jobs = [job for study, jobs in planned for job in settle(jobs, folder, list(study.grid), new)]
         record(jobs, folder)
-        launch(jobs, folder, per_device, slurm)
+        launch(jobs, folder, per_device, slurm, cbs)
     return jobs

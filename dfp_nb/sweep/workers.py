@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['slots', 'Worker', 'run_here', 'submit', 'launch']
 
-# %% ../../nbs/06_experiments/16_workers.ipynb #151b6f3e
+# %% ../../nbs/06_experiments/16_workers.ipynb #0be5e6c8
 import os
 import shlex
 import shutil
@@ -19,13 +19,14 @@ from pathlib import Path
 from subprocess import PIPE, Popen, TimeoutExpired
 from typing import Any
 
+import cloudpickle
 import submitit
 import torch
 
 import dfp_nb
 from ..core import UserError, listing, require, say, time_left
 from ..runs.settings import Changes, readings, split_changes
-from .jobs import clear_pixels, fail, is_done, run_job
+from .jobs import Callbacks, clear_pixels, fail, is_done, run_job
 from .plans import Job
 
 # %% ../../nbs/06_experiments/16_workers.ipynb #4dc69ff1
@@ -38,13 +39,13 @@ def slots(per_device: int) -> list[dict[str, str]]:
     threads = str(max(1, torch.get_num_threads() // (len(devices) * per_device)))
     return [device | {'OMP_NUM_THREADS': threads} for _ in range(per_device) for device in devices]
 
-# %% ../../nbs/06_experiments/16_workers.ipynb #6bbaf996
+# %% ../../nbs/06_experiments/16_workers.ipynb #7983c9a8
 _PROGRAM = '''
 import multiprocessing, os, pathlib, queue, signal, sys, threading
 
 def listen():
     for line in open(0, closefd=False):
-        names.put(line.strip())
+        names.put(line.split())
     for loader in multiprocessing.active_children():
         loader.kill()
     os._exit(1)
@@ -56,11 +57,11 @@ threading.Thread(target=listen, daemon=True).start()
 sys.path.append(sys.argv[2])  # in case dfp_nb is not installed
 from dfp_nb.core import import_quickly
 while True:
-    print(import_quickly('dfp_nb.sweep.jobs').run_job(pathlib.Path(sys.argv[1]), names.get()), file=answers)
+    print(import_quickly('dfp_nb.sweep.jobs').run_job(pathlib.Path(sys.argv[1]), *names.get()), file=answers)
 '''
 _PYTHON = [sys.executable, '-P', '-W', 'ignore::FutureWarning']
 
-# %% ../../nbs/06_experiments/16_workers.ipynb #b172cdc0
+# %% ../../nbs/06_experiments/16_workers.ipynb #f74527e0
 class Worker:
     "A process that runs jobs of the sweep in `folder`. It starts with its first job."
 
@@ -68,13 +69,13 @@ class Worker:
         self.folder, self.environment = folder, os.environ | environment
         self.process: Any = None
 
-    def give(self, name: str) -> None:
+    def give(self, name: str, cbs: str = '') -> None:
         "Start the job `name`. The answer will be a line of `process.stdout`."
         command = [*_PYTHON, '-c', _PROGRAM, str(self.folder), str(Path(dfp_nb.__file__).parents[1])]
         self.name = name
         self.process = self.process or Popen(command, 0, stdin=PIPE, stdout=PIPE, env=self.environment)
         with suppress(BrokenPipeError):  # a dead process answers with an empty line
-            self.process.stdin.write(f'{name}\n'.encode())
+            self.process.stdin.write(f'{name} {cbs}\n'.encode())
 
     def stop(self) -> None:
         "End the process, in the middle of a job if need be."
@@ -85,8 +86,8 @@ class Worker:
                 self.process.wait(2)
         self.process = None
 
-# %% ../../nbs/06_experiments/16_workers.ipynb #9b315259
-def run_here(folder: Path, names: Sequence[str], per_device: int) -> list[str]:
+# %% ../../nbs/06_experiments/16_workers.ipynb #1e3bb275
+def run_here(folder: Path, names: Sequence[str], per_device: int, cbs: str = '') -> list[str]:
     "Run the jobs `names` of the sweep in `folder` on this machine, and return those that failed."
     free = [Worker(folder, environment) for environment in slots(per_device)]
     start = time.monotonic()
@@ -96,7 +97,7 @@ def run_here(folder: Path, names: Sequence[str], per_device: int) -> list[str]:
             afterwards.callback(worker.stop)
         while waiting or running:
             while waiting and free:
-                (worker := free.pop(0)).give(waiting.popleft())
+                (worker := free.pop(0)).give(waiting.popleft(), cbs)
                 running[readers.submit(worker.process.stdout.readline)] = worker
             answer = wait(running, return_when=FIRST_COMPLETED).done.pop()
             free.insert(0, worker := running.pop(answer))
@@ -113,17 +114,17 @@ def run_here(folder: Path, names: Sequence[str], per_device: int) -> list[str]:
             say(f'[{len(ends)}/{len(names)}] {end}: {worker.name}' + f' ({time_left(left)})' * bool(left))
     return [name for name, end in ends.items() if end == 'failed']
 
-# %% ../../nbs/06_experiments/16_workers.ipynb #9387b5a8
+# %% ../../nbs/06_experiments/16_workers.ipynb #4acd6641
 class _Task:
-    def __call__(self, folder: Path, name: str) -> None:
-        require(run_job(folder, name) != 'failed', f'{name} failed. See {folder / "logs" / name}.log.')
+    def __call__(self, folder: Path, name: str, cbs: str = '') -> None:
+        require(run_job(folder, name, cbs) != 'failed', f'{name} failed. See {folder / "logs" / name}.log.')
         clear_pixels(folder)
 
     def checkpoint(self, *arguments: Any) -> Any:
         return submitit.helpers.DelayedSubmission(self, *arguments)
 
 
-def submit(folder: Path, names: Sequence[str], options: Changes) -> list[str]:
+def submit(folder: Path, names: Sequence[str], options: Changes, cbs: str = '') -> list[str]:
     "Submit the jobs `names` with submitit's `options`, and return each array's id. With no jobs, this only checks."
     require(shutil.which('sbatch') and shutil.which('srun'), 'There is no sbatch here. Run this on a login node, '
                                                              'or drop --slurm.')
@@ -132,24 +133,27 @@ def submit(folder: Path, names: Sequence[str], options: Changes) -> list[str]:
     try:
         executor.update_parameters(**{'job_name': 'dfp-sweep', 'time': 240, **given})
         arrays = [names[start:start + 1000] for start in range(0, len(names), 1000)]  # SLURM's default limit is 1,001
-        firsts = [executor.map_array(_Task(), [folder] * len(array), array)[0] for array in arrays]
+        firsts = [executor.map_array(_Task(), [folder] * len(array), array, [cbs] * len(array))[0]
+                  for array in arrays]
         return [job.job_id.partition('_')[0] for job in firsts]
     except (ValueError, submitit.core.utils.FailedJobError) as error:
         raise UserError(f'SLURM did not take the jobs: {" ".join(str(error).split())[:400]}') from None
 
-# %% ../../nbs/06_experiments/16_workers.ipynb #7de68685
+# %% ../../nbs/06_experiments/16_workers.ipynb #cd97a9c9
 def launch(
     jobs: Sequence[Job],  # which have been recorded in `folder`
     folder: Path,
     per_device: int = 1,  # jobs at a time on each GPU, or on the CPU
     slurm: Changes = None,  # submit the jobs with these options, and do not wait for them
+    cbs: Callbacks = (),  # of which each job gets a copy
 ) -> None:
     "Run those of `jobs` that have not finished."
     names = [job.name for job in jobs if not is_done(folder, job.name)]
+    packed = cloudpickle.dumps(cbs).hex() if cbs else ''
     say(f'{len(jobs)} jobs, of which {len(names)} are still to run.')
     if slurm is not None and names:
-        return say(f'Submitted as SLURM array {listing(submit(folder, names, slurm))}.')
-    failed = run_here(folder, names, per_device)
+        return say(f'Submitted as SLURM array {listing(submit(folder, names, slurm, packed))}.')
+    failed = run_here(folder, names, per_device, packed)
     for name in failed:
         reasons = [file.read_text(encoding='utf-8') for file in folder.glob(f'logs/{name}.failed')]
         say(f'{name} failed: {"".join(reasons)} See {folder / "logs" / name}.log')
