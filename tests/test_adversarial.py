@@ -133,7 +133,7 @@ def test_the_normalisation_comes_from_the_loaders_or_is_asked_for(folder):
     with pytest.raises(UserError, match='mean and std'):
         plain_learner(network(), uneven(), UATCallback()).fit(1)
     dls = domain_dls(folder, 'stamp', size=16, bs=4, batch_tfms=[Normalize.from_stats([0.5] * 3, [0.1] * 3)])
-    learn = quiet(Learner(dls, network(3), cbs=MATCallback(eps=0.5, k=50)))
+    learn = quiet(Learner(dls, network(3), cbs=MATCallback(eps=0.5, k=100)))
     learn.fit(1)
     assert learn.mat.spread.flatten().tolist() == pytest.approx([0.1] * 3)
     assert [axis.get_title() for axis in learn.mat.show().axes] == dls.domains

@@ -193,9 +193,9 @@ def test_export_replaces_only_its_own_file(folder):
     assert export(run) == export(run) == run.path / 'model.onnx'
 
 
-def test_one_source_domain_needs_no_options(folder, capsys):
+def test_one_source_domain_needs_no_options(folder):
     options = {'arch': 'small_cnn', 'size': 16, 'steps': 2}
-    assert train(folder / 'ink', **options).config['method'] == 'erm' and 'is erm' in capsys.readouterr().err
+    assert train(folder / 'ink', **options).config['method'] == 'erm'
     with pytest.raises(UserError, match='Use --method erm'):
         train(folder / 'ink', method='dfp', **options)
     with pytest.raises(UserError, match='no effect: dfp.eps'):

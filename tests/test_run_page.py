@@ -34,7 +34,7 @@ def test_names_stay_text_and_no_local_path_is_shown(folder, tmp_path):
     (folder / 'ink').rename(folder / '<b>$x^$')
     for domain in folder.iterdir():
         (domain / '0').rename(domain / '"><script>')
-    page = report(tiny(folder).path, format='html')
+    page = report(tiny(folder, method='dfp').path, format='html')
     assert '<script>' not in page and '&gt;&lt;script&gt;' in page and '&lt;b&gt;$x^$' in page
     assert str(tmp_path) not in page
     assert all(title in page for title in ('by domain', 'by class', 'curves', 'Confusion', 'Worst', 'Noise'))
@@ -63,7 +63,7 @@ def test_the_unseen_domain_leads_and_validation_is_labelled(folder):
 
 def test_a_run_with_no_estimate_says_so_and_its_advice_gives_one(folder, monkeypatch):
     monkeypatch.setattr('dfp_nb.sweep.workers.run_here',
-                        lambda out, names, _: [job for job in names if run_job(out, job) != 'done'])
+                        lambda out, names, *_: [job for job in names if run_job(out, job) != 'done'])
     shutil.rmtree(folder / 'neon')
     shutil.rmtree(folder / 'ink')
     options = {'method': 'erm', 'arch': 'small_cnn', 'size': 16, 'bs': 4, 'steps': 2}

@@ -36,7 +36,7 @@ def test_the_saved_model_is_the_selected_checkpoint(folder):
 
 @pytest.mark.parametrize('arch, recipe', [('resnet10t', 'paper'), ('test_vit', 'default')])
 def test_the_weights_load_into_plain_timm(folder, arch, recipe):
-    run = tiny(folder, arch=arch, recipe=recipe, size=32, steps=2, set='pretrained=false')
+    run = tiny(folder, method='dfp', arch=arch, recipe=recipe, size=32, steps=2, set='pretrained=false')
     tensors = run.tensors('model.safetensors')
     timm.create_model(arch, **run.config['model']['arguments']).load_state_dict(tensors)
     assert {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()} == {torch.float32}
@@ -102,14 +102,14 @@ def test_kill_9(folder):
 
 
 def test_a_folder_is_never_overwritten(folder, tmp_path):
-    run = tiny(folder)
+    run = tiny(folder, method='dfp')
     before = contents(run)
-    assert contents(tiny(shutil.copytree(folder, tmp_path / 'moved'))) == before
+    assert contents(tiny(shutil.copytree(folder, tmp_path / 'moved'), method='dfp')) == before
     with pytest.raises(UserError, match='dfp.eps was 0.005, now 0.1'):
         tiny(folder, set='dfp.eps=0.1')
     Image.new('RGB', (8, 8)).save(next(folder.glob('ink/0/*')))
     with pytest.raises(UserError, match='images or labels differ'):
-        tiny(folder)
+        tiny(folder, method='dfp')
     with pytest.raises(UserError, match='lies in the data'):
         tiny(folder, folder)
     assert contents(run) == before and len(list(folder.iterdir())) == 4
@@ -229,7 +229,7 @@ def test_frozen_blocks_keep_their_weights_and_get_no_noise(folder):
     options = {'arch': 'test_vit', 'size': 32, 'bs': 2, 'steps': 4}
     start = Experiment(folder, 'stamp', 'dfp', 'default', 0, changes | options).learner().model.state_dict()
     assert not start['head.weight'].any()
-    run = tiny(folder, set=changes, **options)
+    run = tiny(folder, method='dfp', set=changes, **options)
     end = run.tensors('model.safetensors')
     moved = {name.split('.')[1] for name in start if name.startswith('blocks') and not start[name].equal(end[name])}
     assert moved == {'3', '4', '5'} and start['pos_embed'].equal(end['pos_embed'])

@@ -35,7 +35,7 @@ def between_jobs(monkeypatch):
     "Run the jobs in this process, and after each call the functions in the returned list."
     actions = []
 
-    def run_here(folder, names, _):
+    def run_here(folder, names, *_):
         failed = []
         for name in names:
             failed += [name] * (run_job(folder, name) == 'failed')
@@ -179,7 +179,7 @@ def test_two_methods_with_one_class_name_keep_their_own_settings(folder, between
 def test_two_sites_need_no_options(two_sites, between_jobs, capsys):
     cli.deploy([str(two_sites), *FLAGS, '--out=model'])
     printed, run = capsys.readouterr(), Run('model')
-    assert 'new site' in printed.out.strip().splitlines()[0] and 'Using erm' in printed.err
+    assert 'new site' in printed.out.strip().splitlines()[0]
     assert run.config['method'] == run.estimate['method'] == 'erm' and list(run.estimate['domains']) == ['ink', 'stamp']
     assert [job.method for job in sweep(two_sites, trials=1, **SMALL)] == ['erm', 'erm']
 

@@ -5,20 +5,22 @@
 # %% auto #0
 __all__ = ['FishCallback', 'spread_points', 'seeing', 'MIROCallback', 'GUTCallback', 'activity', 'NCDGCallback']
 
-# %% ../../nbs/04_adversarial/10_copies.ipynb #8703f177
+# %% ../../nbs/04_adversarial/10_copies.ipynb #32113e0e
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
 import torch
 import torch.nn.functional as F
+from fastai.callback.core import Callback
 from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..augment import Augmentation, beside
 from .adversarial import Statistic, normalisation
+from .gradients import GradientMethod, gradient_of
 from .method import MethodCallback
 from .passes import during_forward, extra_pass
 from .state import under
@@ -27,36 +29,40 @@ from ..models.hooks import evaluating
 from ..models.points import Point, choose, tapped
 from ..models.tuned import float32
 
-# %% ../../nbs/04_adversarial/10_copies.ipynb #0d6471ee
-class FishCallback(MethodCallback):
+# %% ../../nbs/04_adversarial/10_copies.ipynb #32c0d0a1
+class FishCallback(GradientMethod):
     "Fish: take a step on each domain, and keep the share `meta_lr` of the change."
-    order, least_domains, role = -1, 2, 'replace the gradient'  # it settles the weights before they are averaged
 
     def __init__(self, meta_lr: float = 0.5, n_domains: int | None = None):
         super().__init__()
         require(0 < meta_lr <= 1, f'meta_lr is {meta_lr}. It must be above 0 and at most 1.')
         self.meta_lr, self.n_domains = meta_lr, n_domains
 
-    def combines_with(self, other: MethodCallback) -> bool:
-        return other.role == 'average the weights'
-
-    def before_batch(self) -> None:
-        super().before_batch()
-        self.start = {weight: weight.detach().clone() for weight in self.model.parameters() if weight.requires_grad}
-        self.turns = self.rng.permutation(self.domain.unique().tolist()).tolist()
-        *earlier, last = (self.domain == domain for domain in self.turns)
-        for rows in earlier:
-            with extra_pass(self.learn):
-                self.image_losses(self.model(*(x[rows] for x in self.xb)), rows=rows).mean().backward()
+    def update(self, domains: list[Tensor], weights: dict[str, Tensor]) -> list[Tensor]:
+        self.learn.add_cb(_WayBack(weights.values(), 1 - self.meta_lr))
+        self.turns = self.rng.permutation(len(domains)).tolist()
+        for turn in self.turns[:-1]:
+            gradients = gradient_of(self.risk(domains[turn], weights), weights)
+            for weight, gradient in zip(weights.values(), gradients, strict=True):
+                weight.grad = torch.empty_like(weight).copy_(gradient)  # fused kernels assume its memory order
             self.opt.step()
             self.opt.zero_grad()
             torch.clear_autocast_cache()  # which holds the old weights
-        self.learn.xb, self.learn.yb = (tuple(each[last] for each in part) for part in (self.xb, self.yb))
-        self.learn.domain = self.domain[last]
+        return gradient_of(self.risk(domains[self.turns[-1]], weights), weights)
+
+
+class _WayBack(Callback):
+    order = -1
+
+    def __init__(self, weights: Iterable[Tensor], share: float):
+        self.starts, self.back = {weight: weight.detach().clone() for weight in weights}, share
 
     def after_step(self) -> None:
-        for weight, start in self.__dict__.pop('start').items():
-            weight.data.lerp_(start, 1 - self.meta_lr)
+        for weight, start in self.starts.items():
+            weight.data.lerp_(start, self.back)
+
+    def after_batch(self) -> None:
+        self.learn.remove_cb(self)
 
 # %% ../../nbs/04_adversarial/10_copies.ipynb #80cb4aaa
 def spread_points(points: list[Point], count: int) -> list[Point]:

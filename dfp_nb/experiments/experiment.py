@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['default_method', 'Experiment', 'carry_out']
 
-# %% ../../nbs/06_experiments/09_experiment.ipynb #31488e49
+# %% ../../nbs/06_experiments/09_experiment.ipynb #e3de26d4
+import gc
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -80,7 +81,7 @@ def default_method(data: str | Path, recipe: str, changes: Mapping[str, Any]) ->
     wanted = recipe == 'paper' or (named(data) is DATASETS['digits'] and changes.get('candidate', 'plain') == 'plain')
     return 'dfp' if wanted or matching(changes, 'dfp.*') else 'erm'
 
-# %% ../../nbs/06_experiments/09_experiment.ipynb #81573825
+# %% ../../nbs/06_experiments/09_experiment.ipynb #c7762cb0
 class Experiment:
     "The data, the callbacks and the configuration of one run. The arguments are as for `train`."
 
@@ -163,6 +164,8 @@ class Experiment:
     def network(self) -> nn.Module:
         "The model before any training."
         settings, facts, size = self.settings, backbone_facts(self.settings.arch), self.data.pixels.size
+        if settings.candidate:
+            gc.collect()  # earlier trials' networks, which only the collector frees
         seed_everything(self.seed, 0)
         model = create_model(settings.arch, len(self.data.classes), size, settings.pretrained, settings.weights)
         freeze(model, settings.frozen or 0)

@@ -30,7 +30,7 @@ def features_of(model: nn.Module, scorer: Scorer, rows: pd.DataFrame, known: dic
             known |= zip(absent, scorer.outputs(model, rows.loc[[row for row, _ in absent]]), strict=True)
     return np.stack([known[key] for key in keys])
 
-# %% ../../nbs/06_experiments/08_probe.ipynb #e76c62f0
+# %% ../../nbs/06_experiments/08_probe.ipynb #b9e7957f
 def fit_linear(
     features: Array,
     y: Array,  # each image's class, as a number
@@ -39,7 +39,8 @@ def fit_linear(
     penalty: float = 100.0,  # on half the sum of the squared weights, beside the sum of the images' losses
 ) -> tuple[Array, Array]:
     "The weights and the biases of a logistic regression."
-    centre, spread = features.mean(0), features.std(0) + 1e-6
+    centre, spread = features.mean(0), features.std(0)
+    spread = np.maximum(spread, 0.02 * spread.mean()) + 1e-6  # a nearly constant feature must not get a huge weight
     fitted = LogisticRegression(C=1 / penalty, class_weight='balanced' if balance else None, max_iter=1000)
     fitted.fit((features - centre) / spread, y)
     sides: Any = np.array([[-0.5], [0.5]]) if len(fitted.classes_) == 2 else np.ones((1, 1))  # two share one row

@@ -137,7 +137,7 @@ def reading(run: Run) -> Iterator[None]:
         raise UserError(f'A file in {run.path} is damaged ({type(error).__name__}: {error}). '
                         'Restore it from a copy, or train again with a new --out.') from error
 
-# %% ../../nbs/06_experiments/18_results.ipynb #4561e44b
+# %% ../../nbs/06_experiments/18_results.ipynb #40717a69
 def read_records(folder: str | Path) -> tuple[pd.DataFrame, list[str]]:
     "The records of every finished run below `folder`, and a note on each run that is left out."
     folder = Path(folder).expanduser()
@@ -145,6 +145,8 @@ def read_records(folder: str | Path) -> tuple[pd.DataFrame, list[str]]:
     records: list[Record] = []
     notes = list(_absent_jobs(folder))
     for path in sorted({file.parent for name in ('results.jsonl', 'config.json') for file in folder.rglob(name)}):
+        if path.parent.name == 'trials' and Run(path.parent.parent).has('config.json'):
+            continue  # a step of a choice, and no result
         run = Run(path)
         try:
             with reading(run):
