@@ -82,7 +82,7 @@ def seeing(points: list[Point], seen: dict[Point, Tensor]) -> Iterator[None]:
     with tapped(points, 'post', keep):
         yield
 
-# %% ../../nbs/04_adversarial/10_copies.ipynb #eed4470d
+# %% ../../nbs/04_adversarial/10_copies.ipynb #f2d4dbfa
 class MIROCallback(MethodCallback):
     "MIRO: penalise, by `weight`, the distance from the first weights' activations, at `layers` points."
     needs_features = each_chunk = True
@@ -117,11 +117,11 @@ class MIROCallback(MethodCallback):
     def after_loss(self) -> None:
         terms = []
         for point in self.chosen:
-            variance = F.softplus(*self.nets[str(self.points.index(point))].parameters()) + 1e-5
+            variance = F.softplus(next(self.nets[str(self.points.index(point))].parameters())) + 1e-5
             terms.append(((self.now.pop(point) - self.before.pop(point)).square() / variance + variance.log()).mean())
         self.set_loss(self.loss_grad + self.weight * torch.stack(terms).sum() / 2)
 
-# %% ../../nbs/04_adversarial/10_copies.ipynb #b53dcda5
+# %% ../../nbs/04_adversarial/10_copies.ipynb #78ea19c6
 class GUTCallback(MethodCallback):
     "Adversarial data augmentation (GUT): in a few rounds, add hard versions of the training images."
     order, needs_features, role = 1, True, 'perturb the pixels'
@@ -159,8 +159,8 @@ class GUTCallback(MethodCallback):
         if 'x' in self.memory and self.memory['x'].shape[1:] == x.shape[1:]:
             added = len(self.memory['x'])
             drawn = self.rng.integers(added + len(self.dls.train.dataset), size=len(x))
-            rows, drawn = beside((drawn < added).nonzero()[0], x), beside(drawn[drawn < added], x)
-            x, y = x.index_copy(0, rows, self.memory['x'][drawn]), y.index_copy(0, rows, self.memory['y'][drawn])
+            rows, kept = beside((drawn < added).nonzero()[0], x), beside(drawn[drawn < added], x)
+            x, y = x.index_copy(0, rows, self.memory['x'][kept]), y.index_copy(0, rows, self.memory['y'][kept])
             self.learn.xb, self.learn.yb = (x, *self.xb[1:]), (y, *self.yb[1:])
         else:
             self.memory |= {'x': x[:0], 'y': y[:0]}
