@@ -130,7 +130,7 @@ def test_a_finished_run_is_never_taken_for_a_draft(folder):
 
 def test_the_user_overrules_the_test_of_the_changes(folder, monkeypatch):
     monkeypatch.setattr(choice, 'verdicts', lambda *given: [(kind, 'no') for kind, _ in given[-1]])
-    run = train(folder, 'stamp', set='candidate=deep,rotate=true,zoom=1.5', steps=2, **OWN)
+    run = train(folder, 'stamp', set='candidate=deep,rotate=true,zoom=1.5,precision=float32', steps=2, **OWN)
     settings = run.config['settings']
     assert (settings['rotate'], settings['flip'], settings['zoom'], settings['stain']) == (True, True, 1.5, 0)
     assert len(run.config['preprocessing']['views']) > 1
