@@ -788,6 +788,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                     'dfp_nb/experiments/probe.py'),
                                           'dfp_nb.experiments.probe.fit_linear': ( '06_experiments/probe.html#fit_linear',
                                                                                    'dfp_nb/experiments/probe.py'),
+                                          'dfp_nb.experiments.probe.headless': ( '06_experiments/probe.html#headless',
+                                                                                 'dfp_nb/experiments/probe.py'),
                                           'dfp_nb.experiments.probe.solve_head': ( '06_experiments/probe.html#solve_head',
                                                                                    'dfp_nb/experiments/probe.py')},
             'dfp_nb.experiments.safety': { 'dfp_nb.experiments.safety._objection': ( '06_experiments/safe_changes.html#_objection',

@@ -7,7 +7,7 @@ __all__ = ['HOW_TO_TRAIN', 'CLEAR', 'MARGIN', 'SWITCHED_OFF', 'Tests', 'wanted_c
            'race', 'unsafe_changes', 'Chooser', 'name_of', 'trial', 'Field', 'judge_probe', 'choose', 'draft_of',
            'decided']
 
-# %% ../../nbs/06_experiments/11_choice.ipynb #452a8001
+# %% ../../nbs/06_experiments/11_choice.ipynb #29275019
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -25,10 +25,9 @@ from ..callbacks import find_methods, make_callbacks
 from ..core import UserError, listing, say
 from ..datasets import named
 from .experiment import Experiment, carry_out, default_method
-from .probe import features_of, fit_linear
+from .probe import features_of, fit_linear, headless
 from .safety import sample, verdicts
-from ..models import SMALL_NETWORKS, last_linear
-from ..models.hooks import replaced
+from ..models import SMALL_NETWORKS
 from ..models.inference import infer
 from ..models.ranks import world_size
 from ..runs import INCIDENTAL, Run, as_json, folder_name, identity
@@ -91,19 +90,21 @@ def race(leads: Iterator[float]) -> bool:
             break
     return total / count > MARGIN
 
-# %% ../../nbs/06_experiments/11_choice.ipynb #76b24ede
+# %% ../../nbs/06_experiments/11_choice.ipynb #b3816016
 def _embed(experiment: Experiment, model: nn.Module, images: Tensor) -> Array:
     facts, precision = experiment.config['preprocessing'], experiment.config['hardware']['precision']
-    with replaced(last_linear(model), 'forward', lambda features: features):
+    with headless(model):
         return torch.cat(list(infer(model, images.split(32), facts['mean'], facts['std'], precision))).cpu().numpy()
 
 
 def unsafe_changes(frozen: Experiment, kinds: Sequence[str]) -> dict[str, str]:
     "Those of `kinds` that the training images of `frozen` do not allow, each with the reason."
+    if not kinds:
+        return {}
     rows = sample(frozen.data.part('train'))
     strengths = [(kind, getattr(frozen.settings, kind)) for kind in kinds]
     embed = partial(_embed, frozen, frozen.network())
-    return dict(verdicts(embed, frozen.data.pixels[rows.index.to_numpy()], rows, strengths)) if strengths else {}
+    return dict(verdicts(embed, frozen.data.pixels[rows.index.to_numpy()], rows, strengths))
 
 
 SWITCHED_OFF: dict[str, dict[str, Any]] = {
