@@ -18,7 +18,7 @@ $(READY): settings.ini constraints.txt setup.py
 	touch $@
 
 test: $(READY)  ## Run the notebooks, then the tests
-	OMP_NUM_THREADS=1 $(BIN)/nbdev_test --n-workers 2
+	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/nbdev_test --n-workers 2
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
 
 test-slurm: $(READY)  ## Sweep on a single-node SLURM; needs root and Debian's slurm-wlm

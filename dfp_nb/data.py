@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Portable', 'load_image', 'PixelDL', 'BalancedDL', 'loaders', 'domain_dls', 'with_domains', 'DomainLabels']
 
-# %% ../nbs/01_data/14_loaders.ipynb #ead4166a
+# %% ../nbs/01_data/14_loaders.ipynb #eef851f3
 import pickle
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,14 +26,16 @@ from fastcore.basics import chunked
 from fasttransform import Transform
 from numpy.typing import NDArray
 from PIL import Image
+from torch.utils.data import get_worker_info
 
-from .augment import Augmentation, fixed_views
-from .core import require
+from .augment import Augmentation, fixed_views, send
+from .core import ahead, require
 from .datasets import named
 from .inputs.depth import read_image
 from .inputs.domains import DomainDL, DomainLabels, with_domains  # noqa: F401
 from .inputs.images import decode, to_bytes
 from .inputs.sampling import balanced_rows
+from .inputs.sheets import Data, as_file
 from .splits import DomainData, prepare
 
 _all_ = ['with_domains', 'DomainLabels']
@@ -58,11 +60,12 @@ class Portable(Transform):
         finally:
             cloudpickle.unregister_pickle_by_value(sys.modules['dfp_nb'])
 
-# %% ../nbs/01_data/14_loaders.ipynb #ae0a4921
+# %% ../nbs/01_data/14_loaders.ipynb #18142b99
 def load_image(preprocessing: dict[str, Any], item: Any) -> TensorImage:
     "A table's row, a path, a picture or an array, as (3, size, size) bytes."
     if isinstance(item, pd.Series) and 'own_levels' in item:
-        pixels = to_bytes(decode(item['path'], preprocessing['size'], preprocessing['page']), item['own_levels'])
+        found = decode(item['path'], preprocessing['size'], preprocessing['page'], not preprocessing['exact_jpeg'])
+        pixels = to_bytes(found, item['own_levels'])
     else:
         item = item['path'] if isinstance(item, pd.Series) else item
         pixels = read_image(Image.fromarray(item) if isinstance(item, np.ndarray) else item, preprocessing)
@@ -72,7 +75,7 @@ def load_image(preprocessing: dict[str, Any], item: Any) -> TensorImage:
 def _augment(augmentation: Augmentation, x: TensorImage, rng: np.random.Generator) -> TensorImage:
     return TensorImage(augmentation(x.as_subclass(torch.Tensor), rng))
 
-# %% ../nbs/01_data/14_loaders.ipynb #6fb53c7f
+# %% ../nbs/01_data/14_loaders.ipynb #4fae50c2
 class PixelDL(TfmdDL):
     "A loader over rows of `data.table`, which reads whole batches from `data.pixels`."
 
@@ -87,7 +90,10 @@ class PixelDL(TfmdDL):
         return TensorImage(images), TensorCategory(torch.tensor(table.y.to_numpy()[rows]))
 
     def create_batches(self, samples: Iterable[int]) -> Iterator[tuple[torch.Tensor, ...]]:
-        return (self.gather(np.array(rows)) for rows in chunked(samples, self.bs, self.drop_last))
+        batches = (self.gather(np.array(rows)) for rows in chunked(samples, self.bs, self.drop_last))
+        if (device := torch.device(self.device or 'cpu')).type == 'cpu' or get_worker_info():
+            return batches
+        return (tuple(send(part, device) for part in batch) for batch in ahead(batches))  # fastai's own copy would wait
 
     def new(self, dataset: Any = None, cls: type | None = None, **kwargs: Any) -> TfmdDL:
         "A changed copy. Over other items it is a plain loader, so an exported `Learner` holds no images."
@@ -149,7 +155,7 @@ class BalancedDL(DomainDL, PixelDL):
         copy.seed, copy.balance, copy.views = self.seed, self.balance, self.views
         return copy
 
-# %% ../nbs/01_data/14_loaders.ipynb #bf38973f
+# %% ../nbs/01_data/14_loaders.ipynb #8a3f30b5
 def loaders(data: DomainData, bs: int, seed: int, augmentation: Augmentation, batch_tfms: Sequence[Any] = (),
             num_workers: int = 0, device: torch.device | str | None = None, balance: bool = False,
             views: int | None = None) -> DataLoaders:
@@ -175,9 +181,9 @@ def loaders(data: DomainData, bs: int, seed: int, augmentation: Augmentation, ba
     dls.test_domains = data.tests
     return dls
 
-# %% ../nbs/01_data/14_loaders.ipynb #99d2728c
+# %% ../nbs/01_data/14_loaders.ipynb #4a8d8423
 def domain_dls(
-    data: str | Path,  # a folder, a table, or the name of a data set
+    data: Data,  # a folder, a table, or the name of a data set
     test_domain: str | Sequence[str] | None = None,  # held out, and loaded by `dls[2]`, `dls[3]`, ...
     size: int | None = None,  # side of the images: 224, or a named data set's own
     bs: int = 8,  # images from each source domain in a batch, which holds at most 8 domains
@@ -190,7 +196,7 @@ def domain_dls(
     **kwargs: Any,  # passed to `prepare`
 ) -> DataLoaders:
     "`DataLoaders` with training batches of `(x, y, domain)`, balanced over the source domains."
-    dataset = named(data)
+    dataset = named(data := as_file(data, kwargs.get('columns', ['path'])[0]))
     own = dataset.settings if dataset else {}
     augmentation = augmentation or Augmentation(**{name: own[name] for name in vars(Augmentation()) if name in own})
     prepared = prepare(data, test_domain, size or own.get('size', 224), seed, **kwargs)

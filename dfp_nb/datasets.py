@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['DATASETS', 'Named', 'named', 'data_name', 'portable', 'locate', 'load_table', 'domains_of', 'count_remarks']
 
-# %% ../nbs/01_data/07_datasets.ipynb #51232b04
+# %% ../nbs/01_data/07_datasets.ipynb #b12bf5c2
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -21,7 +21,7 @@ from filelock import FileLock
 from PIL import Image
 
 from .core import UserError, cache_folder, listing, require, say
-from .inputs.sheets import Complain, refuse
+from .inputs.sheets import Complain, Names, refuse
 from .inputs.synthetic import Drawing, draw_colored, draw_digits, draw_rotated, idx_files
 from .inputs.tables import COLUMNS, read_table, tidy
 
@@ -167,16 +167,18 @@ def _read_nico(root: Path) -> pd.DataFrame:
             rows.append((os.path.normpath(inner / path.replace('\\', '/')), label, file.stem.removeprefix('env_')))
     return tidy(pd.DataFrame(rows, columns=COLUMNS))
 
-# %% ../nbs/01_data/07_datasets.ipynb #1a4ec720
+# %% ../nbs/01_data/07_datasets.ipynb #6f431f92
 def load_table(
     data: str | Path,  # a folder, a CSV, Excel or Parquet table, or the name of a data set
-    columns: Sequence[str] = COLUMNS,  # a table's names for path, label and domain, then any column of groups
+    columns: Sequence[Names] = COLUMNS,  # a table's names for path, label and domain, then any column of groups
     complain: Complain = refuse,  # told of each fault that reading can go on without
     any_labels: bool = False,  # accept labels that look like multi-label or regression data
+    optional: Collection[str] = (),  # of `label`, `domain` and `group`, those that a table may lack
 ) -> tuple[pd.DataFrame, Path]:
     "The table of `data`, and the folder that its paths start from."
     root = locate(data).absolute()
-    table = _read_nico(root) if named(data) is DATASETS['nico'] else read_table(root, columns, complain, any_labels)
+    nico = named(data) is DATASETS['nico']
+    table = _read_nico(root) if nico else read_table(root, columns, complain, any_labels, optional)
     return table, root if root.is_dir() else root.parent
 
 # %% ../nbs/01_data/07_datasets.ipynb #9ae54fea

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from dfp_nb.datasets import locate
 from dfp_nb.experiments import train
 
+os.environ['CUDA_VISIBLE_DEVICES'] = ''  # the tests compare bits, so they and their commands run on the CPU
 FIXTURES = Path(__file__).parent / 'fixtures'
 TINY = {'arch': 'small_cnn', 'size': 16, 'bs': 4, 'steps': 6, 'eval_every': 2, 'test_domain': 'stamp'}
 
@@ -20,6 +21,7 @@ TINY = {'arch': 'small_cnn', 'size': 16, 'bs': 4, 'steps': 6, 'eval_every': 2, '
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(torch.backends.mps, 'is_available', lambda: False)
     torch.manual_seed(0)
     yield
     for name in [file.stem for file in tmp_path.glob('*.py')]:  # a user's methods, whose names other tests reuse
@@ -47,7 +49,7 @@ def weights(run):
 
 
 def contents(run):
-    return {path.name: path.read_bytes() for path in run.path.glob('[!.]*')}
+    return {path.name: path.read_bytes() for path in run.path.glob('[!.]*') if path.is_file()}
 
 
 def fail_at_write(monkeypatch, number):

@@ -21,7 +21,8 @@ from dfp_nb.datasets import locate
 from dfp_nb.runs import Run
 
 SMALL = [word for name, value in TINY.items() for word in (f'--{name.replace("_", "-")}', str(value))]
-COMMANDS = ['train', 'predict', 'sweep', 'report', 'inspect', 'deploy', 'evaluate', 'export', 'benchmark', 'cache']
+COMMANDS = ['train', 'predict', 'sweep', 'report', 'inspect', 'deploy', 'evaluate', 'export', 'benchmark', 'cache',
+            'threshold', 'adapt', 'card']
 ODD = ['a\rb', 'a\nb', 'a\r\nb', 'end\r', 'a,b', 'a"b', '"a', 'a;b', 'a\tb', ' a ', 'a\x85b', 'a\u2028b', 'a\\', '#猫']
 
 

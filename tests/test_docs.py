@@ -25,7 +25,8 @@ ROOT = Path(__file__).parent.parent
 NBS, README = ROOT / 'nbs', ROOT / 'README.md'
 PAGES = sorted([*NBS.glob('*.ipynb'), *NBS.glob('[!.]*/*.ipynb')])
 PUBLIC = ['data', 'datasets', 'splits', 'augment', 'models', 'callbacks', 'similarity', 'shift', 'explain',
-          'experiments', 'sweep', 'report', 'predict', 'evaluation', 'deploy', 'export', 'inspection', 'benchmark']
+          'experiments', 'sweep', 'report', 'predict', 'evaluation', 'deploy', 'export', 'inspection', 'benchmark',
+          'learner', 'tables', 'threshold', 'adapt', 'card']
 SMALL = {'arch': 'small_cnn', 'size': '16', 'bs': '2', 'steps': '2'}
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['benchmark']
 
-# %% ../../nbs/08_commands/03_benchmark.ipynb #083d7063
+# %% ../../nbs/08_commands/03_benchmark.ipynb #7301ad2d
 import math
 import os
 import subprocess
@@ -30,7 +30,7 @@ from ..callbacks import METHODS
 from ..core import require, say, unknown
 from ..datasets import load_table, locate, portable
 from ..models import create_model
-from ..models.tuned import autocast, pick_device, pick_precision
+from ..models.devices import autocast, pick_device, pick_precision
 from ..runs import Run
 from ..runs.settings import DEFAULT_ARCH, DEFAULT_SIZE
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Case', 'plain_step', 'Clock', 'stock_step', 'step', 'whole_runs', 'labelling']
 
-# %% ../../nbs/08_commands/02_timing.ipynb #4332ad4e
+# %% ../../nbs/08_commands/02_timing.ipynb #6ce44837
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -26,7 +26,8 @@ from ..data import domain_dls
 from ..datasets import load_table
 from ..experiments import train
 from ..models import create_model, last_linear
-from ..models.tuned import pick_device, training_norms
+from ..models.devices import pick_device
+from ..models.tuned import training_norms
 from ..predict import load_model
 
 # %% ../../nbs/08_commands/02_timing.ipynb #1ef8c42c

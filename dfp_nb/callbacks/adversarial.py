@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Statistic', 'size_of', 'steepest', 'project', 'in_float32', 'normalisation', 'AdversarialCallback', 'ATCallback']
 
-# %% ../../nbs/04_adversarial/01_adversarial.ipynb #467e2373
+# %% ../../nbs/04_adversarial/01_adversarial.ipynb #f31a45ce
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -19,8 +19,9 @@ from torch import Tensor, nn
 from .method import MethodCallback
 from .passes import during_forward, extra_pass
 from ..core import require
+from ..models.devices import float32
 from ..models.hooks import watch
-from ..models.tuned import chunks_of, float32
+from ..models.tuned import chunks_of
 
 # %% ../../nbs/04_adversarial/01_adversarial.ipynb #1f3f64a4
 def size_of(delta: Tensor, norm: float) -> Tensor:

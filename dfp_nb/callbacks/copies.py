@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FishCallback', 'spread_points', 'seeing', 'MIROCallback', 'GUTCallback', 'activity', 'NCDGCallback']
 
-# %% ../../nbs/04_adversarial/10_copies.ipynb #32113e0e
+# %% ../../nbs/04_adversarial/10_copies.ipynb #d6dc85d1
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -25,9 +25,9 @@ from .method import MethodCallback
 from .passes import during_forward, extra_pass
 from .state import under
 from ..core import require
+from ..models.devices import float32
 from ..models.hooks import evaluating
 from ..models.points import Point, choose, tapped
-from ..models.tuned import float32
 
 # %% ../../nbs/04_adversarial/10_copies.ipynb #32c0d0a1
 class FishCallback(GradientMethod):

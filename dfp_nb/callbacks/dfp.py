@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Scale', 'image_norms', 'signed_sigma', 'DomainHeadCallback', 'DFPCallback']
 
-# %% ../../nbs/03_dfp/08_dfp.ipynb #077eecd0
+# %% ../../nbs/03_dfp/08_dfp.ipynb #59a2cab0
 import math
 from typing import Any, Literal, get_args
 
@@ -18,9 +18,9 @@ from .noise import NoiseCallback
 from .passes import extra_pass, point_gradients
 from ..core import require
 from ..models import last_linear
+from ..models.devices import float32
 from ..models.points import Point, PointChoices, Where
 from ..models.ranks import mean_over_ranks
-from ..models.tuned import float32
 
 # %% ../../nbs/03_dfp/08_dfp.ipynb #95fd3dbc
 def image_norms(z: Tensor, p: float) -> Tensor:

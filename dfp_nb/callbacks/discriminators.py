@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['class_mean', 'CDANNCallback', 'ERDGCallback']
 
-# %% ../../nbs/04_adversarial/09_discriminators.ipynb #5911a751
+# %% ../../nbs/04_adversarial/09_discriminators.ipynb #5d929a4d
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from torch.func import functional_call
 
 from .penalties import DANNCallback, scaled_gradient
 from ..core import require
-from ..models.tuned import float32
+from ..models.devices import float32
 
 # %% ../../nbs/04_adversarial/09_discriminators.ipynb #5e78e35e
 def class_mean(losses: Tensor, y: Tensor) -> Tensor:

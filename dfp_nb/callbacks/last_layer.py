@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['challenge', 'HeadMethod', 'RSCCallback', 'content_and_style', 'SagNetCallback', 'MTLCallback']
 
-# %% ../../nbs/04_adversarial/05_last_layer.ipynb #4b4e69c7
+# %% ../../nbs/04_adversarial/05_last_layer.ipynb #f3f76826
 from typing import Any
 
 import torch
@@ -17,8 +17,8 @@ from .method import MethodCallback
 from .passes import during_forward
 from ..core import require
 from ..models import add_marginal
+from ..models.devices import float32
 from ..models.hooks import replaced
-from ..models.tuned import float32
 
 # %% ../../nbs/04_adversarial/05_last_layer.ipynb #7d289f50
 def challenge(features: Tensor, layer: nn.Linear, y: Tensor, feature_drop: float, batch_drop: float) -> Tensor:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['count_domains', 'MethodCallback', 'check_combination', 'Method']
 
-# %% ../../nbs/03_dfp/06_method.ipynb #4efe0fb3
+# %% ../../nbs/03_dfp/06_method.ipynb #aabb8538
 import inspect
 import zlib
 from collections.abc import Iterable, Iterator
@@ -25,10 +25,11 @@ from .passes import disarm, during_forward
 from .state import dismiss, invite, laid_out_like, prefixed, under
 from ..core import require
 from ..inputs.domains import DomainLabels
+from ..models.devices import float32
 from ..models.hooks import catching
 from ..models.points import trace
 from ..models.ranks import rank, shared_randomness, world_size
-from ..models.tuned import TunedLearner, float32
+from ..models.tuned import TunedLearner
 
 # %% ../../nbs/03_dfp/06_method.ipynb #8e8193a9
 def count_domains(method: Any) -> int | None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ring_partners', 'MixupCallback', 'mix_styles', 'MixStyleCallback']
 
-# %% ../../nbs/04_adversarial/04_mixing.ipynb #b9a8254b
+# %% ../../nbs/04_adversarial/04_mixing.ipynb #f62f4bf2
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,8 +16,8 @@ from ..augment import beside
 from .method import MethodCallback
 from .passes import during_forward
 from ..core import require
+from ..models.devices import float32
 from ..models.points import Point, PointChoices, choose, tapped
-from ..models.tuned import float32
 
 # %% ../../nbs/04_adversarial/04_mixing.ipynb #b0d14545
 def ring_partners(domain: Tensor, alpha: float, rng: np.random.Generator) -> tuple[Tensor, Tensor]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Normals', 'is_faint', 'NoiseCallback', 'RandomNoiseCallback']
 
-# %% ../../nbs/03_dfp/07_noise.ipynb #bec71673
+# %% ../../nbs/03_dfp/07_noise.ipynb #52de10cd
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -20,8 +20,8 @@ from torch import Tensor
 from .method import MethodCallback
 from .passes import during_forward
 from ..core import require
+from ..models.devices import float32
 from ..models.points import Point, PointChoices, Where, choose, tapped
-from ..models.tuned import float32
 
 # %% ../../nbs/03_dfp/07_noise.ipynb #fb2750d6
 class Normals:

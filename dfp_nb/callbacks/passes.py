@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['disarm', 'during_forward', 'traceless', 'extra_pass', 'point_gradients']
 
-# %% ../../nbs/03_dfp/04_passes.ipynb #3a1bd4f9
+# %% ../../nbs/03_dfp/04_passes.ipynb #07f9fbce
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
@@ -18,9 +18,10 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from .replay import replaying
 from ..core import require
+from ..models.devices import Precision, autocast, pick_precision
 from ..models.hooks import replaced
 from ..models.points import Point, Where, tapped
-from ..models.tuned import autocast, chunks_of, pick_precision
+from ..models.tuned import chunks_of
 
 # %% ../../nbs/03_dfp/04_passes.ipynb #55a531c5
 class _Armed:
@@ -57,23 +58,24 @@ def during_forward(learn: Any, context: Callable[[], AbstractContextManager[Any]
         _Armed(learn)
     learn.model.forward.waiting.append((context, len(chunks_of(learn))))
 
-# %% ../../nbs/03_dfp/04_passes.ipynb #6ed6aeca
+# %% ../../nbs/03_dfp/04_passes.ipynb #f42c6319
 @contextmanager
 def traceless(model: nn.Module) -> Iterator[None]:
     "Whatever `model` does in the block, its buffers and torch's random streams stay as they are."
     device = next(model.parameters()).device
+    gpus = [] if device.type == 'cpu' else [device]
     buffers = [(module, name, buffer) for module in model.modules() if module.training
                for name, buffer in module._buffers.items() if buffer is not None]
     try:
         for module, name, buffer in buffers:
             module._buffers[name] = buffer.clone()
-        with torch.random.fork_rng([device] if device.type == 'cuda' else []):
+        with torch.random.fork_rng(gpus, device_type=device.type if gpus else 'cuda'):
             yield
     finally:
         for module, name, buffer in buffers:
             module._buffers[name] = buffer
 
-# %% ../../nbs/03_dfp/04_passes.ipynb #0ef20fb7
+# %% ../../nbs/03_dfp/04_passes.ipynb #8bae78c1
 @contextmanager
 def extra_pass(learn: Any) -> Iterator[None]:
     "The setting for a forward pass of `learn.model` that changes nothing. Take gradients with `torch.autograd.grad`."
@@ -84,7 +86,8 @@ def extra_pass(learn: Any) -> Iterator[None]:
         if device.type == 'cpu':
             stack.enter_context(replaying(model, kept, first=True))
         elif device.type == 'cuda' and any(isinstance(callback, MixedPrecision) for callback in learn.cbs):
-            stack.enter_context(autocast(pick_precision('auto', device), device))
+            narrow: Precision = 'bfloat16' if pick_precision('auto', device) == 'bfloat16' else 'float32'
+            stack.enter_context(autocast(narrow, device))
         yield
     if kept:
         during_forward(learn, partial(replaying, model, kept, first=False))

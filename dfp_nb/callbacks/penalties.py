@@ -7,7 +7,7 @@ __all__ = ['over_domains', 'over_pairs', 'coral', 'few_domains', 'Penalty', 'COR
            'clear_moments', 'Annealed', 'IRMCallback', 'VRExCallback', 'GroupDROCallback', 'scaled_gradient', 'judge',
            'DANNCallback']
 
-# %% ../../nbs/04_adversarial/03_penalties.ipynb #7c32290b
+# %% ../../nbs/04_adversarial/03_penalties.ipynb #330ba580
 from itertools import pairwise
 from typing import Any
 
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from .method import MethodCallback
 from .state import optimiser_state
 from ..core import require
-from ..models.tuned import float32
+from ..models.devices import float32
 from ..splits import MOST_DOMAINS
 
 # %% ../../nbs/04_adversarial/03_penalties.ipynb #81f17051

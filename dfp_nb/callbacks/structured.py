@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PerDomainCallback', 'UATCallback', 'onto_simplex', 'MATCallback', 'LDATCallback']
 
-# %% ../../nbs/04_adversarial/02_mat_ldat.ipynb #0a0197a0
+# %% ../../nbs/04_adversarial/02_mat_ldat.ipynb #83ca81c5
 import math
 from typing import Any
 
@@ -15,8 +15,8 @@ from torch import Tensor
 
 from .adversarial import AdversarialCallback, project, size_of, steepest
 from ..core import require
+from ..models.devices import float32
 from ..models.ranks import mean_over_ranks
-from ..models.tuned import float32
 
 # %% ../../nbs/04_adversarial/02_mat_ldat.ipynb #ce11a4f6
 class PerDomainCallback(AdversarialCallback):

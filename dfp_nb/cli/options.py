@@ -24,7 +24,7 @@ def read_function(name: str) -> tuple[ast.FunctionDef, list[str]]:
     [found] = [node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef) and node.name == function]
     return found, source.split('\n')
 
-# %% ../../nbs/08_commands/04_options.ipynb #e1d391b7
+# %% ../../nbs/08_commands/04_options.ipynb #fd322c93
 class Argument(NamedTuple):
     "What a signature says of one argument. `default` is source text, or `None` if the argument is required."
     types: list[str]
@@ -33,7 +33,7 @@ class Argument(NamedTuple):
 
 
 def _argument(node: ast.arg, default: ast.expr | None, lines: list[str]) -> Argument:
-    types = ast.unparse(node.annotation).split(' | ') if node.annotation else []
+    types = ast.unparse(node.annotation).strip("'").split(' | ') if node.annotation else []
     comment = lines[node.lineno - 1].partition('  # ')[2]
     return Argument(types, ast.unparse(default) if default else None, comment)
 
@@ -52,15 +52,16 @@ def arguments(name: str) -> dict[str, Argument]:
         found |= {key: shared[key] for key in named if key in shared and key not in found}
     return found
 
-# %% ../../nbs/08_commands/04_options.ipynb #91d72bb3
+# %% ../../nbs/08_commands/04_options.ipynb #fbef8d1b
 _VALUES = {'test_domain': 'A[,B]', 'methods': 'A,B', 'parts': 'A,B', 'arch': 'NAME', 'preset': 'NAME', 'sheet': 'FILE',
-           'group': 'COLUMN', 'select_by': 'METRIC', 'by': 'SETTING', 'out': 'PATH', 'grid': 'NAME=[A,B],...'}
+           'group': 'COLUMN', 'select_by': 'METRIC', 'by': 'SETTING', 'positive': 'CLASS',
+           'out': 'PATH', 'grid': 'NAME=[A,B],...'}
 
 
 def declaration(name: str, argument: Argument) -> dict[str, Any]:
     "What `ArgumentParser.add_argument` needs to know of `argument`."
     value = (argument.default or 'None').strip("'")
-    default = '' if value in ('None', 'False', '') else f' (default: {value})'
+    default = '' if value in ('None', 'False', '', '0.0') else f' (default: {value})'
     words = {'help': (argument.comment + default).replace('`', '').replace('%', '%%')}
     if 'bool' in argument.types:
         return words | {'action': 'store_true'}

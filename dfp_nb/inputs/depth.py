@@ -59,11 +59,11 @@ def new_levels(lows: Sequence[float], highs: Sequence[float], trained: Mapping[s
             f'--set levels=0,{full_scale(high)}. If they are dark, add --set levels={black:g},{white:g}.')
     return black, white
 
-# %% ../../nbs/01_data/03_depth.ipynb #82fb11ff
+# %% ../../nbs/01_data/03_depth.ipynb #2473f988
 def read_image(item: str | Path | Image.Image, trained: Mapping[str, Any]) -> NDArray[np.uint8]:
     "One file or picture as the (3, size, size) bytes that the `trained` model expects."
-    size = trained['size']
-    pixels = flatten(item, size) if isinstance(item, Image.Image) else decode(item, size, trained.get('page'))
+    size, rough = trained['size'], not trained.get('exact_jpeg')
+    pixels = flatten(item, size) if isinstance(item, Image.Image) else decode(item, size, trained.get('page'), rough)
     if pixels.dtype == np.uint8:
         return to_bytes(pixels)
     return to_bytes(pixels, new_levels([float(pixels.min())], [float(pixels.max())], trained))

@@ -20,7 +20,7 @@ from scipy.cluster.hierarchy import DisjointSet
 from .images import decode
 from .pixels import Pixels, in_threads
 
-# %% ../../nbs/01_data/09_duplicates.ipynb #e3c95b23
+# %% ../../nbs/01_data/09_duplicates.ipynb #8a17318a
 Array = NDArray[Any]
 SIDE = 64
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # how much red, green and blue add to brightness
@@ -28,7 +28,7 @@ LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # how much red, green and bl
 
 def thumbnail(path: str, page: int | None = None) -> Array:
     "The image at `path` as (3, SIDE, SIDE) floats from 0 to 255. A deep one is stretched to that range."
-    image = np.atleast_3d(decode(path, SIDE, page))
+    image = np.atleast_3d(decode(path, SIDE, page, rough=True))
     if image.dtype != np.uint8:
         image = (image - image.min()) / (np.ptp(image) or 1) * 255
     return np.broadcast_to(image.astype(np.float32).transpose(2, 0, 1), (3, SIDE, SIDE))

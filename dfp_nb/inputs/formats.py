@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['MAX_BYTES', 'MAX_SIDE', 'MAX_JPEG_PIXELS', 'PILLOW_FORMATS', 'room_for', 'shrink_band', 'flatten', 'flatten_bands',
-           'read_jpeg', 'choose_page', 'open_with_pillow', 'read_with_pillow', 'read_tiff', 'read_heic', 'read_dicom']
+           'read_jpeg', 'is_reducible', 'choose_page', 'open_with_pillow', 'read_with_pillow', 'read_tiff', 'read_heic',
+           'read_dicom']
 
 # %% ../../nbs/01_data/01_formats.ipynb #55e030df
 import io
@@ -60,9 +61,9 @@ def shrink_band(band: NDArray[Any], size: int, no_data: float = -9999, orientati
     values[~real] = values.min(where=real, initial=np.inf) if real.any() else 0
     return np.array(_upright(Image.fromarray(values), orientation).resize((size, size), Image.Resampling.BILINEAR))
 
-# %% ../../nbs/01_data/01_formats.ipynb #c67ef225
-def flatten(image: Image.Image, size: int) -> NDArray[Any]:
-    "`image` as (size, size, 3) bytes, or as (size, size) floats if it is deeper than 8 bits."
+# %% ../../nbs/01_data/01_formats.ipynb #7cb12731
+def flatten(image: Image.Image, size: int, box: Any = None) -> NDArray[Any]:
+    "`image`, or its part `box`, as (size, size, 3) bytes, or as (size, size) floats if it is deeper than 8 bits."
     image.load()
     orientation = _orientation(image)
     if image.mode == 'F' or image.mode.startswith('I'):
@@ -70,6 +71,8 @@ def flatten(image: Image.Image, size: int) -> NDArray[Any]:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new('RGBA', image.size, 'white'), image.convert('RGBA'))
     image = image if image.mode == 'RGB' else image.convert('RGB')
+    if box:
+        image = image.resize((size, size), Image.Resampling.BILINEAR, box)
     return np.array(_upright(image, orientation).resize((size, size), Image.Resampling.BILINEAR))
 
 # %% ../../nbs/01_data/01_formats.ipynb #ad120c7e
@@ -83,31 +86,39 @@ def flatten_bands(bands: NDArray[Any], size: int, no_data: float = -9999, orient
         small = opacity * small[..., :-1] + (1 - opacity) * small[..., :-1].max()
     return small[..., 0] if small.shape[2] == 1 else small
 
-# %% ../../nbs/01_data/01_formats.ipynb #9529a9a3
+# %% ../../nbs/01_data/01_formats.ipynb #bab93c0b
 _cut_short: set[Path] = set()  # each is named once
 
 
-def _flatten_jpeg(source: Any, size: int) -> NDArray[Any]:
+def _flatten_jpeg(source: Any, size: int, rough: bool) -> NDArray[Any]:
     with JpegImagePlugin.JpegImageFile(source) as image:
         require(image.width * image.height <= MAX_JPEG_PIXELS, f'more than {MAX_JPEG_PIXELS:,} pixels; shrink it')
         held_in_full = image.info.get('progressive') and image.width * image.height > MAX_BYTES // 16
-        image.draft(None, (2 * size, 2 * size))
+        whole = image.size
+        reduced = image.draft(None, (2 * size, 2 * size)) if rough or whole[0] * whole[1] > 2 ** 22 else None
         room = room_for(*image.size)
         with _ONE_AT_A_TIME if held_in_full else room:
-            return flatten(image, size)
+            return flatten(image, size, reduced[1] if reduced and image.size != whole and not rough else None)
 
-# %% ../../nbs/01_data/01_formats.ipynb #daa0b87d
-def read_jpeg(path: Path, size: int, page: int | None = None) -> NDArray[Any]:
+# %% ../../nbs/01_data/01_formats.ipynb #41e23e22
+def read_jpeg(path: Path, size: int, page: int | None = None, rough: bool = False) -> NDArray[Any]:
     "A JPEG file, flattened."
     try:
-        return _flatten_jpeg(path, size)
+        return _flatten_jpeg(path, size, rough)
     except OSError:
-        pixels = _flatten_jpeg(io.BytesIO(path.read_bytes() + b'\xff\xd9'), size)
+        pixels = _flatten_jpeg(io.BytesIO(path.read_bytes() + b'\xff\xd9'), size, rough)
     require((pixels == 128).mean() < 0.75, 'the file is cut short, and most of the picture is missing; copy it again')
     if path not in _cut_short:
         _cut_short.add(path)
         say(f'{path} is cut short. The missing part is read as grey.')
     return pixels
+
+# %% ../../nbs/01_data/01_formats.ipynb #0f179c98
+def is_reducible(path: str | Path, size: int) -> bool:
+    "Whether `path` is a JPEG that a rough reading at `size` would reduce."
+    with suppress(SyntaxError), JpegImagePlugin.JpegImageFile(path) as image:
+        return min(image.size) >= 4 * size
+    return False
 
 # %% ../../nbs/01_data/01_formats.ipynb #f1af7e02
 def choose_page(count: int, page: int | None) -> int:

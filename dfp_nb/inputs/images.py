@@ -38,15 +38,17 @@ def reader_for(start: bytes) -> Callable[[Path, int, int | None], NDArray[Any]]:
         return read_tiff
     return read_heic if start[4:8] == b'ftyp' and (b'heic' in start[:40] or b'heix' in start[:40]) else read_with_pillow
 
-# %% ../../nbs/01_data/02_images.ipynb #90e157ac
+# %% ../../nbs/01_data/02_images.ipynb #12aee346
 def decode(
     path: str | Path,
     size: int,  # side of the result, in pixels
     page: int | None = None,  # of a file with several, from 1
+    rough: bool = False,  # reduce any JPEG that can be, while it is decoded
 ) -> NDArray[Any]:
     "The picture at `path` as (size, size, 3) bytes, or as floats if it is deeper than 8 bits."
     try:
-        return reader_for(first_bytes(Path(path)))(Path(path), size, page)
+        reader = reader_for(first_bytes(file := Path(path)))
+        return read_jpeg(file, size, page, rough) if reader is read_jpeg else reader(file, size, page)
     except Exception as error:  # each library has its own kinds of error for a damaged file
         reason = getattr(error, 'strerror', None) or ' '.join(str(error).split())[:200] or 'the file is damaged'
         raise UserError(f'{path}: {reason}') from None

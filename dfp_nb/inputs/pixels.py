@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['in_threads', 'Pixels', 'read_images', 'SharedPixels', 'remove_stores']
 
-# %% ../../nbs/01_data/08_pixels.ipynb #6f160e58
+# %% ../../nbs/01_data/08_pixels.ipynb #73fc74f0
 import hashlib
 import io
 import os
@@ -26,6 +26,7 @@ from torch import Tensor
 
 from ..core import UserError, replacing, require
 from .depth import new_levels, peaks_of, site_levels
+from .formats import is_reducible
 from .images import FULL_RANGE, Levels, decode, fit_levels, to_bytes
 
 # %% ../../nbs/01_data/08_pixels.ipynb #cac3d459
@@ -46,7 +47,7 @@ def in_threads(function: Callable[[_Item], _Result], items: Sequence[_Item]) -> 
 def _digest(pixels: NDArray[Any]) -> str:
     return hashlib.sha256(pixels.tobytes()).hexdigest()[:32]
 
-# %% ../../nbs/01_data/08_pixels.ipynb #d06e4be8
+# %% ../../nbs/01_data/08_pixels.ipynb #8b1fc206
 class Pixels:
     "The images at `paths`, as bytes."
 
@@ -59,6 +60,7 @@ class Pixels:
         page: int | None = None,  # of files with several, from 1
     ):
         self.paths, self.size, self.page = list(paths), size, page
+        self.rough = False  # read JPEGs as runs of formats 1 to 3 did
         self.levels: Levels = FULL_RANGE
         self.peaks: Levels = (FULL_RANGE[1], FULL_RANGE[1])
         self.own_levels: dict[int, Levels] = {}
@@ -75,15 +77,21 @@ class Pixels:
             self.held[row] = True
         return image
 
+    def _decode(self, row: int) -> tuple[NDArray[Any], str]:
+        "The pixels, and the digest of their rough reading, which is the same in every run format."
+        pixels = decode(path := self.paths[row], self.size, self.page, self.rough)
+        apart = not self.rough and is_reducible(path, self.size)
+        return pixels, _digest(decode(path, self.size, rough=True) if apart else pixels)
+
     def _inspect(self, row: int) -> dict[str, Any]:
         try:
-            pixels = decode(self.paths[row], self.size, self.page)
+            pixels, digest = self._decode(row)
         except UserError as error:
             return {'problem': error.message}
         if pixels.dtype != np.uint8:  # a deep image waits for its levels
-            return {'digest': _digest(pixels), 'low': float(pixels.min()), 'high': float(pixels.max())}
+            return {'digest': digest, 'low': float(pixels.min()), 'high': float(pixels.max())}
         self._keep(row, pixels)
-        return {'digest': _digest(pixels)}
+        return {'digest': digest}
 
     def survey(self, then: Callable[[pd.DataFrame], pd.DataFrame] | None = None) -> pd.DataFrame:
         "Each image's `digest`, its `low` and `high` if it is deep, or its `problem`. `then` may add columns."
@@ -93,8 +101,8 @@ class Pixels:
         return then(found) if then else found
 
     def _read_again(self, row: int) -> NDArray[np.uint8]:
-        pixels = decode(self.paths[row], self.size, self.page)
-        require(not self.digests or _digest(pixels) == self.digests[row],
+        pixels, digest = self._decode(row)
+        require(not self.digests or digest == self.digests[row],
                 f'{self.paths[row]} changed while it was in use. Put it back and repeat the command, '
                 'or start again with a new --out.')
         return self._keep(row, pixels)
@@ -112,7 +120,8 @@ class Pixels:
     @property
     def preprocessing(self) -> dict[str, Any]:
         "What a run records, so that new images can be read as these were."
-        return {'size': self.size, 'levels': self.levels, 'peaks': self.peaks, 'page': self.page}
+        return {'size': self.size, 'levels': self.levels, 'peaks': self.peaks, 'page': self.page,
+                'exact_jpeg': not self.rough}
 
     def set_levels(
         self,
@@ -151,7 +160,7 @@ def _levels_by_file(paths: list[Path], trained: Mapping[str, Any], page: int | N
         levels |= dict.fromkeys(rows.path, new_levels(rows.low.tolist(), rows.high.tolist(), trained))
     return levels
 
-# %% ../../nbs/01_data/08_pixels.ipynb #fa433554
+# %% ../../nbs/01_data/08_pixels.ipynb #b1e5eb1f
 def read_images(
     paths: Iterable[Path],
     trained: Mapping[str, Any],  # a model's `preprocessing`
@@ -163,7 +172,7 @@ def read_images(
 
     def attempt(path: Path) -> Any:
         try:
-            return decode(path, trained['size'], page)
+            return decode(path, trained['size'], page, not trained.get('exact_jpeg'))
         except UserError as error:
             return error
 
@@ -186,7 +195,7 @@ def _is_store(file: Path) -> bool:
                 return opened.read(len(_MARK)) == _MARK
     return False
 
-# %% ../../nbs/01_data/08_pixels.ipynb #3fe13c24
+# %% ../../nbs/01_data/08_pixels.ipynb #5a28751b
 class SharedPixels(Pixels):
     "`Pixels` whose store is a file in `folder`."
 
@@ -194,7 +203,8 @@ class SharedPixels(Pixels):
         super().__init__(paths, size, 0, page=page)
         states = [os.stat(path) if os.path.exists(path) else None for path in self.paths]
         marks = [state and (state.st_size, state.st_mtime_ns, state.st_ctime_ns) for state in states]
-        self.file = folder / f'{hashlib.sha256(repr((self.paths, marks, size, page)).encode()).hexdigest()[:32]}.pixels'
+        name = hashlib.sha256(repr((self.paths, marks, self.preprocessing)).encode()).hexdigest()[:32]
+        self.file = folder / f'{name}.pixels'
         self.budget = 16 * cache_gb * 2 ** 30
 
     def _map(self, file: Path, count: int, mode: Any) -> Tensor:
@@ -206,7 +216,10 @@ class SharedPixels(Pixels):
         with replacing(self.file) as partial:
             partial.write_bytes(_MARK + count.to_bytes(8))
             self.store = self._map(partial, count, 'r+')
-            found = super().survey(then).assign(held=self.held).to_parquet()
+            try:
+                found = super().survey(then).assign(held=self.held).to_parquet()
+            finally:
+                self.store = torch.empty(0)  # Windows neither renames nor deletes a file that is mapped
             with partial.open('ab') as file:
                 file.write(found)
 
@@ -223,13 +236,13 @@ class SharedPixels(Pixels):
         self.held, self.digests = table.pop('held').to_numpy(copy=True), table.digest.tolist()
         return table
 
-# %% ../../nbs/01_data/08_pixels.ipynb #5b333552
+# %% ../../nbs/01_data/08_pixels.ipynb #628674b8
 def remove_stores(folder: Path) -> None:
     "Delete what `SharedPixels` wrote in `folder`, and the folder itself if that leaves it empty."
     for file in filter(_is_store, list(folder.glob('*.pixels*'))):
         lock = folder / f"{file.name.lstrip('.').partition('.')[0]}.lock"
-        file.unlink(missing_ok=True)
-        with suppress(OSError):
+        with suppress(OSError):  # Windows keeps a file that a process still has mapped
+            file.unlink(missing_ok=True)
             if lock.lstat().st_size == 0:
                 lock.unlink()
         with suppress(OSError):

@@ -6,13 +6,13 @@
 __all__ = ['COLUMNS', 'Place', 'read_folder', 'clean_name', 'spelling', 'merge_spellings', 'check_labels', 'dicom_groups', 'tidy',
            'read_table']
 
-# %% ../../nbs/01_data/05_tables.ipynb #637ce56b
+# %% ../../nbs/01_data/05_tables.ipynb #43ae0509
 import hashlib
 import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
@@ -22,7 +22,7 @@ import pandas as pd
 from ..core import listing, require, say
 from .formats import read_dicom
 from .images import SUFFIXES, find_images, first_bytes, reader_for
-from .sheets import Complain, read_sheet, refuse
+from .sheets import Complain, Names, read_sheet, refuse
 
 # %% ../../nbs/01_data/05_tables.ipynb #3d95b7f9
 COLUMNS = ('path', 'label', 'domain')
@@ -176,24 +176,29 @@ def tidy(table: pd.DataFrame, complain: Complain = refuse) -> pd.DataFrame:
     order = table.assign(stem=[os.path.splitext(path)[0] for path in table.path])
     return table.loc[order.sort_values(['domain', 'label', 'stem', 'path']).index].reset_index(drop=True)
 
-# %% ../../nbs/01_data/05_tables.ipynb #0c538555
+# %% ../../nbs/01_data/05_tables.ipynb #d3638f58
 def read_table(
     source: str | Path,  # a folder, or a CSV, Excel or Parquet file
-    columns: Sequence[str] = COLUMNS,  # its names for path, label and domain, then any column or DICOM tag of groups
+    columns: Sequence[Names] = COLUMNS,  # its names for path, label and domain, then any column or DICOM tag of groups
     complain: Complain = refuse,  # told of each fault that reading can go on without
     any_labels: bool = False,  # accept labels that look like multi-label or regression data
+    optional: Collection[str] = (),  # of `label`, `domain` and `group`, those that may be absent
 ) -> pd.DataFrame:
     "The `path`, `label`, `domain` and, where there is one, `group` of each image in `source`."
     source, roles = Path(source).expanduser().absolute(), dict(zip([*COLUMNS, 'group'], columns, strict=False))
-    is_tag = source.is_dir() or re.fullmatch('PatientID|AccessionNumber|(Study|Series|SOP)InstanceUID', columns[-1])
+    group = str(roles.get('group', ''))
+    is_tag = re.fullmatch('PatientID|AccessionNumber|(Study|Series|SOP)InstanceUID', group) or (
+        source.is_dir() and 'group' not in optional)
     if source.is_dir():
         table = tidy(read_folder(source, complain), complain)
     else:
-        table = tidy(read_sheet(source, roles, complain, optional='group' if is_tag else None), complain)
+        table = read_sheet(source, roles, complain, [*optional, *['group'] * bool(is_tag)])[0]
+        table = tidy(table.assign(**{role: 'all' for role in ('label', 'domain') if role not in table}), complain)
         if not any_labels:
             check_labels(table.label)
-    if 'group' not in table and (groups := dicom_groups(table, roles.get('group'))) is not None:
+    if 'group' not in table and (groups := dicom_groups(table, group if is_tag else None)) is not None:
         table['group'] = groups
-    require('group' in table or 'group' not in roles, f'{source} has no column or DICOM tag {columns[-1]!r} of groups. '
-                                                      'List the images in a CSV table with such a column.')
+    require('group' in table or not group or 'group' in optional,
+            f'{source} has no column or DICOM tag {group!r} of groups. '
+            'List the images in a CSV table with such a column.')
     return table

@@ -19,7 +19,7 @@ from ..core import listing, require
 from . import last_linear
 from .hooks import watch
 
-# %% ../../nbs/02_models/03_points.ipynb #ac669710
+# %% ../../nbs/02_models/03_points.ipynb #edc36fe8
 @dataclass(frozen=True)
 class Point:
     "One call of an activation module. Calls after the first are named `module#2`, `module#3`, ..."
@@ -28,6 +28,7 @@ class Point:
     call: int
     after_linear: bool = False  # then its channels are the last axis, and not the second
     trained: bool = True  # whether a layer below it is being trained
+    per_image: bool = True  # whether its first axis runs over the images
 
     @property
     def in_place(self) -> bool:
@@ -44,24 +45,25 @@ def is_activation(module: nn.Module) -> bool:
     return not isinstance(module, _NOT_ELEMENTWISE) and any(
         kind.__module__.startswith(homes) or kind.__name__ in ('Swish', 'Mish') for kind in type(module).__mro__)
 
-# %% ../../nbs/02_models/03_points.ipynb #e539d909
+# %% ../../nbs/02_models/03_points.ipynb #90da94f7
 def trace(model: nn.Module, inputs: Sequence[Tensor]) -> tuple[list[Point], nn.Linear]:
     "The points of `model` in forward order, and its classifier."
     names = {module: name for name, module in model.named_modules()}
-    called = [module for module, *_ in watch(model, inputs)]
+    watched = watch(model, inputs)
+    called = [module for module, *_ in watched]
     classifier, points, calls = last_linear(model, called), [], Counter[nn.Module]()
     after_linear = trained = False
-    for module in called[:len(called) - 1 - called[::-1].index(classifier)]:
+    for module, _, output in watched[:len(called) - 1 - called[::-1].index(classifier)]:
         if is_activation(module):
             name = names[module] + (f'#{calls[module] + 1}' if calls[module] else '')
-            points.append(Point(name, module, calls[module], after_linear, trained))
+            points.append(Point(name, module, calls[module], after_linear, trained, len(output) == len(inputs[0][:2])))
             calls[module] += 1
         elif isinstance(module, nn.Linear | nn.Conv2d):
             after_linear = isinstance(module, nn.Linear)
             trained = trained or any(weight.requires_grad for weight in module.parameters())
     return points, classifier
 
-# %% ../../nbs/02_models/03_points.ipynb #4637ada8
+# %% ../../nbs/02_models/03_points.ipynb #644af6d5
 PointChoice = int | str | nn.Module
 PointChoices = PointChoice | Sequence[PointChoice] | None
 
@@ -71,7 +73,8 @@ def _matches(choice: PointChoice, points: Sequence[Point], position: int) -> boo
     if isinstance(choice, int):
         return choice in (position, position - len(points))
     if choice == 'trained':
-        return point.trained or point is points[-1]
+        usable = [each for each in points if each.per_image] or points
+        return point in usable and (point.trained or point is usable[-1])
     if isinstance(choice, str):
         return any(fnmatchcase(point.name, choice + rest) for rest in ('', '.*', '#*'))
     return point.module in choice.modules()

@@ -24,8 +24,8 @@ from ..core import PARTIAL, UserError, listing, replacing, require
 if TYPE_CHECKING:  # reports read runs, and should not wait for torch
     from torch import Tensor
 
-# %% ../../nbs/06_experiments/04_run_folder.ipynb #f45896b5
-FORMAT = 3
+# %% ../../nbs/06_experiments/04_run_folder.ipynb #5fbd66c5
+FORMAT = 4
 INCIDENTAL = {'device', 'workers', 'cache_gb', 'feature_gb', 'path_column', 'label_column', 'domain_column'}
 _IGNORED = {'format', 'data', 'versions', 'hardware', 'skipped', 'shares', 'choice', 'preprocessing.peaks',
             *(f'settings.{name}' for name in INCIDENTAL)}
@@ -83,7 +83,7 @@ def misfits(value: Any, shape: Any, place: str = '') -> Iterator[str]:
         for key in value if str in shape else shape:
             yield from misfits(value.get(key, ...), shape.get(key, shape.get(str)), f'{place}.{key}')
 
-# %% ../../nbs/06_experiments/04_run_folder.ipynb #84345526
+# %% ../../nbs/06_experiments/04_run_folder.ipynb #662861d4
 _NUMBER = int | float
 _METRICS = {str: {'images': int, 'accuracy': _NUMBER, 'balanced_accuracy': _NUMBER, 'auroc': _NUMBER | None,
                   'calibration_error': _NUMBER, 'recall': {str: _NUMBER}}}
@@ -102,6 +102,8 @@ _SHAPES: dict[str, Any] = {
     'summary.json': _SCORES | {'test_acc': {str: _NUMBER}, 'test_metrics': _TESTED, 'remarks': [str]},
     'estimate.json': {'domains': _TESTED, 'mean': _OVERALL, 'worst': _OVERALL, 'remarks': [str]},
     'mistakes.json': {'root': str, 'domains': {str: {'confusion': [[int]], 'worst': [_MISTAKE]}}},
+    'threshold.json': {'positive': str, 'sensitivity': _NUMBER, 'threshold': _NUMBER, 'prevalence': _NUMBER,
+                       'label_weights': [_NUMBER]},
     'seen.json': [str]}
 _SINCE_FORMAT_2: dict[str, Any] = {'config.json': {'shares': {'drawn': list | None, 'prevalence': [_NUMBER]}},
                                    'summary.json': {'checksum': str, 'shift': [_NUMBER]}}
@@ -119,7 +121,7 @@ def checksum(tensors: Mapping[str, 'Tensor']) -> str:
         digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
-# %% ../../nbs/06_experiments/04_run_folder.ipynb #d40bb03a
+# %% ../../nbs/06_experiments/04_run_folder.ipynb #8935890f
 CHECKPOINT = 'checkpoint.safetensors'
 
 
@@ -186,7 +188,7 @@ class Run:
 
     @property
     def estimate(self) -> dict[str, Any] | None:
-        "The scores to expect at a new site, if `deploy` made the run."
+        "The scores to expect at a new site, if `deploy` or `adapt` made the run."
         return self.read('estimate.json') if self.has('estimate.json') else None
 
     def tensors(self, name: str) -> dict[str, 'Tensor']:
@@ -203,6 +205,8 @@ class Run:
 
     def weights(self, scores: Mapping[str, Any] | None = None) -> dict[str, 'Tensor']:
         "The selected weights, if they are those that got `scores`, which are by default the summary's."
+        require(self.has('model.safetensors') or self.path.absolute().parent.parent.name != 'held-out',
+                f'{self.path} served an estimate, and keeps no model. Use the deployed folder above it.')
         expected, weights = (scores or self.summary).get('checksum'), self.tensors('model.safetensors')
         if expected and expected != checksum(weights):
             raise self.damaged('model.safetensors', 'its checksum differs')
@@ -212,7 +216,9 @@ class Run:
 
     def write(self, name: str, content: Any, metadata: dict[str, str] | None = None) -> None:
         "Replace the file `name` whole, in the format of its extension."
-        if name.endswith('.safetensors'):
+        if name.endswith('.parquet'):
+            data = content.to_parquet(index=False)
+        elif name.endswith('.safetensors'):
             from safetensors.torch import save
             copies = {key: value.detach().to('cpu', copy=True).contiguous() for key, value in content.items()}
             data = save(copies, {'checksum': checksum(copies)} if name == CHECKPOINT else metadata)

@@ -16,17 +16,23 @@ from scipy.special import log_softmax, softmax
 from ..core import require, unknown
 from .metrics import Array
 
-# %% ../../nbs/06_experiments/05_calibration.ipynb #05ab555f
+# %% ../../nbs/06_experiments/05_calibration.ipynb #6b21da72
 class Calibration(NamedTuple):
     "What turns a network's logits into probabilities."
     temperature: float  # divides the logits
     shift: Sequence[float] = (0.0,)  # is then added, with one value for each class
     balanced: bool = False  # the label is given without the shift
+    weights: Sequence[float] = ()  # a threshold's `label_weights`, which then decide the label
 
     @classmethod
     def of(cls, scores: Mapping[str, Any]) -> 'Calibration':
         "The calibration that a run's summary, or one of its results, records."
         return cls(**{name: scores[name] for name in cls._fields if name in scores})
+
+    @property
+    def record(self) -> dict[str, Any]:
+        "The inverse of `of`."
+        return {'temperature': self.temperature, 'shift': self.shift, 'balanced': self.balanced}
 
     def __call__(self, logits: Array) -> Array:
         probabilities: Array = softmax(logits / self.temperature + self.shift, axis=1)
@@ -37,7 +43,7 @@ class Calibration(NamedTuple):
     @property
     def label_weights(self) -> Array:
         "What multiplies the probabilities before the highest is taken as the label."
-        weights: Array = np.exp(-np.asarray(self.shift) * self.balanced)
+        weights: Array = np.asarray(self.weights or np.exp(-np.asarray(self.shift) * self.balanced))
         return weights
 
     def labels(self, probabilities: Array) -> Array:

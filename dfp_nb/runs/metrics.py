@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Array', 'Part', 'Metric', 'METRICS', 'confidence_gaps', 'image_scores', 'mean_of', 'measure', 'merit', 'over_domains',
-           'metric_rows', 'one_line', 'metric_table']
+           'percent', 'metric_rows', 'one_line', 'metric_table']
 
 # %% ../../nbs/06_experiments/01_metrics.ipynb #1a4aa5f2
 from collections.abc import Mapping, Sequence
@@ -83,32 +83,34 @@ def over_domains(by_domain: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
             'worst': {name: (max if merit(1, name) < 0 else min)(found, default=None)
                       for name, found in values.items()}}
 
-# %% ../../nbs/06_experiments/01_metrics.ipynb #dfb32131
-def _percent(value: float | None, bounds: Sequence[float] | None = None) -> str:
+# %% ../../nbs/06_experiments/01_metrics.ipynb #03d1eac2
+def percent(value: float | None, bounds: Sequence[float] | None = None) -> str:
+    "A share as text, with any `bounds` in brackets."
     around = f' ({100 * bounds[0]:.1f}-{100 * bounds[1]:.1f})' if bounds else ''
     return '-' if value is None else f'{value:.1%}{around}'
 
 
-def metric_rows(by_domain: Mapping[str, Mapping[str, Any]], most_classes: int = 4) -> list[list[str]]:
+def metric_rows(by_domain: Mapping[str, Mapping[str, Any]], most_classes: int = 4,
+                unit: str = 'images') -> list[list[str]]:
     "A header, then a row of percentages for each domain, for their mean and for the worst."
     recalls = pd.DataFrame([own['recall'] for own in by_domain.values()])
     hardest = sorted(recalls.mean().nsmallest(most_classes).index)
-    rows = [['', 'images', *METRICS, *(f'recall of {label}' for label in hardest)]]
+    rows = [['', unit, *METRICS, *(f'recall of {label}' for label in hardest)]]
     for domain, own in by_domain.items():
         bounds = own.get('intervals', {'recall': {}})
-        rows.append([domain, str(own['images']), *(_percent(own[name], bounds.get(name)) for name in METRICS),
-                     *(_percent(own['recall'].get(label), bounds['recall'].get(label)) for label in hardest)])
+        rows.append([domain, str(own['images']), *(percent(own[name], bounds.get(name)) for name in METRICS),
+                     *(percent(own['recall'].get(label), bounds['recall'].get(label)) for label in hardest)])
     for kind, values in over_domains(by_domain).items() if len(by_domain) > 1 else []:
-        rows.append([f'({kind})', '', *map(_percent, values.values()), *[''] * len(hardest)])
+        rows.append([f'({kind})', '', *map(percent, values.values()), *[''] * len(hardest)])
     return rows
 
-# %% ../../nbs/06_experiments/01_metrics.ipynb #59c3f17f
+# %% ../../nbs/06_experiments/01_metrics.ipynb #ecf50e6f
 def one_line(text: str) -> str:
     "`text` with a single space for each line break, tab or run of spaces."
     return ' '.join(text.split())
 
 
-def metric_table(by_domain: Mapping[str, Mapping[str, Any]], most_classes: int = 4) -> str:
+def metric_table(by_domain: Mapping[str, Mapping[str, Any]], most_classes: int = 4, unit: str = 'images') -> str:
     "The table of `metric_rows` as plain text."
-    columns = [map(one_line, row) for row in metric_rows(by_domain, most_classes)]
+    columns = [map(one_line, row) for row in metric_rows(by_domain, most_classes, unit)]
     return tabulate(zip(*columns, strict=True), 'firstrow', 'plain', disable_numparse=True)

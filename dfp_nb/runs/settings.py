@@ -7,7 +7,7 @@ __all__ = ['LIMITS', 'MOST_PIXELS', 'DEFAULT_ARCH', 'DEFAULT_SIZE', 'RECIPES', '
            'Settings', 'candidate_values', 'split_changes', 'merge_changes', 'readings', 'resolve', 'only', 'for_data',
            'unused', 'refuse_unused']
 
-# %% ../../nbs/06_experiments/03_settings.ipynb #93bd7fd5
+# %% ../../nbs/06_experiments/03_settings.ipynb #9633b2a9
 import ast
 import inspect
 import math
@@ -26,7 +26,8 @@ from ..callbacks import METHODS, Row
 from ..core import UserError, listing, require, unknown
 from ..datasets import locate
 from ..models import SMALL_NETWORKS, backbone_facts, create_model
-from ..models.tuned import Precision, training_norms
+from ..models.devices import Precision
+from ..models.tuned import training_norms
 from .metrics import Metric
 from ..splits import DomainData
 
