@@ -155,7 +155,7 @@ def _shares(run: Run) -> dict[str, Any]:
     count = len(run.config['classes'])
     return dict(run.config.get('shares', {'drawn': None, 'prevalence': [1 / count] * count}))
 
-# %% ../nbs/07_using/06_adapt.ipynb #dc26e71e
+# %% ../nbs/07_using/06_adapt.ipynb #c4743b38
 def _config(run: Run, change: Change) -> dict[str, Any]:
     config, head = run.config, {'weight': torch.tensor(change.weight), 'bias': torch.tensor(change.bias)}
     arguments = config['model'].get('arguments') or model_arguments(config['model']['arch'], len(config['classes']),
@@ -180,7 +180,8 @@ def _save(new: Run, run: Run, model: Classifier, change: Change, config: dict[st
     for name, content in files.items():
         if content is not None:
             new.write(name, content)
-    summary = {name: {} if name.startswith('test_') else value for name, value in run.summary.items()}
+    summary: dict[str, Any] = {name: {} if name.startswith('test_') else value
+                               for name, value in run.summary.items()}
     summary |= change.calibration.record | {'checksum': checksum(weights),
                                             'remarks': (change.estimate or {}).get('remarks', [])}
     new.write('summary.json', summary)

@@ -7,7 +7,7 @@ __all__ = ['PARTIAL', 'Item', 'UserError', 'require', 'listing', 'unknown', 'is_
            'say', 'time_left', 'progress', 'relative', 'as_text', 'csv_line', 'replacing', 'ahead', 'cache_folder',
            'import_quickly']
 
-# %% ../nbs/01_data/00_core.ipynb #31d7b79c
+# %% ../nbs/01_data/00_core.ipynb #0435f468
 import csv
 import difflib
 import gc
@@ -22,6 +22,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
+from types import ModuleType
 from typing import Any, TypeVar
 
 # %% ../nbs/01_data/00_core.ipynb #fcee0188
@@ -158,12 +159,35 @@ def cache_folder() -> Path:
     "Where built-in data sets and features are kept: `$DFP_CACHE`, else `~/.cache/dfp_nb`."
     return Path(os.environ.get('DFP_CACHE') or Path.home() / '.cache' / 'dfp_nb')
 
-# %% ../nbs/01_data/00_core.ipynb #9e6484bc
-def import_quickly(module: str) -> Any:
-    "Import `module`, and keep the garbage collector away from all that it made."
+# %% ../nbs/01_data/00_core.ipynb #9c5d75d3
+def _import_timm() -> None:
+    name, compiler = 'torch._dynamo.utils', importlib.import_module('torch.compiler')
+
+    def real(attribute: str) -> Any:
+        if sys.modules.get(name) is stand_in:
+            del sys.modules[name]
+        return getattr(importlib.import_module(name), attribute)
+
+    stand_in, disable = ModuleType(name), compiler.disable
+    vars(stand_in).update(__getattr__=real, __path__=[], __file__=__file__,
+                          is_compile_supported=lambda *given: real('is_compile_supported')(*given))
+    sys.modules.setdefault(name, stand_in)
+    vars(compiler)['disable'] = lambda function=None, *_, **__: function or (lambda function: function)
+    try:
+        importlib.import_module('timm')
+    finally:
+        vars(compiler)['disable'] = disable
+        if sys.modules.get(name) is stand_in:
+            del sys.modules[name]
+
+# %% ../nbs/01_data/00_core.ipynb #6e5ad34a
+def import_quickly(module: str, lean: bool = False) -> Any:
+    "Import `module`, and keep the garbage collector away from all that it made. `lean` leaves out torch's compiler."
     if module not in sys.modules:
         gc.disable()
         try:
+            if lean:
+                _import_timm()
             importlib.import_module(module)
             gc.freeze()
         finally:

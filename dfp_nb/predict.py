@@ -133,7 +133,7 @@ def require_read(unread: list[Any], found: object) -> None:
     require(not unread, f'{len(unread)} of the files got no label ({listing(unread, 3)}). Mend or remove them.')
     require(found, 'There are no images there. Give image files, or folders that hold some.')
 
-# %% ../nbs/07_using/01_predict.ipynb #a0fa79b8
+# %% ../nbs/07_using/01_predict.ipynb #930d028f
 class Classifier:
     "A trained `network`, with its `classes`, its preprocessing and its `calibration`. `load_model` makes one."
 
@@ -163,7 +163,7 @@ class Classifier:
         search: bool = True,  # look into folders, and refuse a missing path at once
     ) -> Iterator[Answer]:
         "An answer for each image."
-        failed, names = [] if unread is None else unread, []
+        failed, names = [] if unread is None else unread, list[Any]()
         for names, (logits, features) in outputs_of(self, files_in(paths) if search else paths, failed):
             flags = self.familiar.flags(features.numpy()) if self.familiar else [False] * len(names)
             yield from self.judge(names, self.calibration(logits.double().numpy()), flags)

@@ -72,11 +72,11 @@ def operating_point(table: pd.DataFrame, sensitivity: float, prevalence: float) 
     return {'cut': cut, 'domains': sites,
             'pooled': pooled | predictive_values(pooled['sensitivity'], pooled['specificity'], prevalence)}
 
-# %% ../nbs/07_using/05_threshold.ipynb #0f530cbb
+# %% ../nbs/07_using/05_threshold.ipynb #721f5c0e
 def _prevalence(stated: str | float | None, shares: pd.Series, positive: str) -> float:
     with suppress(ValueError, TypeError):
         stated = f'{positive}:{float(stated)}'  # type: ignore[arg-type]
-    return class_shares(stated if isinstance(stated, str) else None, shares)[shares.index.get_loc(positive)]
+    return class_shares(stated if isinstance(stated, str) else None, shares)[list(shares.index).index(positive)]
 
 # %% ../nbs/07_using/05_threshold.ipynb #efa1242c
 def choose_threshold(table: pd.DataFrame, classes: list[str], calibration: Calibration, positive: str | None,

@@ -197,8 +197,7 @@ def test_bad_input_gets_a_message_and_leaves_nothing(model, new, scans):
     before = contents(model)
     cases = {'does not know the class': {'data': new.replace('ill', 'sick')},
              'of one class': {'data': new[new.finding == 'ill']},
-             'too few images of ill': {'data': new[(new.finding == 'well') | (new.index < 3)][:40].assign(
-                 Patient=lambda rows: rows.Patient.where(rows.finding == 'well', 'Bo'))},
+             'too few images of ill': {'data': new.assign(Patient=new.Patient.where(new.finding == 'well', 'Bo'))},
              'too few to tell': {'data': new[:4], 'unlabelled': True},
              'several sites': {'data': scans}, 'trained on all of these': {'data': scans[scans.hospital == 'neon']},
              'another run': {'data': new, 'out': 'model'}, 'inside the run': {'data': new, 'out': 'model/site'},

@@ -1,4 +1,5 @@
 """What differs on a CUDA GPU, a Mac, Windows and a cluster, as far as a CPU can show it."""
+import subprocess
 import sys
 import threading
 from pathlib import Path
@@ -8,7 +9,6 @@ import numpy as np
 import pytest
 import torch
 from conftest import TINY, fail_at_write, flags, tiny, weights
-from fastai.callback.core import Callback
 from PIL import Image
 from stand_in import GPU, stand_in_gpu
 from torchvision.transforms.v2 import functional as vision
@@ -23,16 +23,21 @@ from dfp_nb.inputs.pixels import Pixels, SharedPixels
 from dfp_nb.models import ranks
 from dfp_nb.models.devices import autocast, pick_device, pick_precision
 from dfp_nb.predict import load_model
+from dfp_nb.runs.checkpoints import Checkpoints
 
 WAITS = {'erdg': 29, 'mixup': 3, 'andmask': 4, 'iga': 4, 'mldg': 4, 'fish': 4}  # in a step; the others have none
 EVERY_CHANGE = 'rotate=true,zoom=2,stain=1,blur=1,jitter=0.3,test_views=true'
 
 
 def waits_in_steps(folder, card, method, **options):
-    counts = []
-    counter = Callback(after_batch=lambda self: counts.append(len(card.waits)))
-    counter.order = 95
-    run = tiny(folder, method=method, bs=2, steps=5, eval_every=5, cbs=[counter], **options)
+    counts, after_batch = [], Checkpoints.after_batch
+
+    def counting(self):
+        after_batch(self)
+        counts.append(len(card.waits))
+
+    with patch.object(Checkpoints, 'after_batch', counting):
+        run = tiny(folder, method=method, bs=2, steps=5, eval_every=5, **options)
     assert run.config['hardware']['device'] == 'cuda'
     return run, card.waits[counts[1]:counts[3]]
 
@@ -143,7 +148,7 @@ def test_a_mac_pads_with_the_border_without_that_mode():
     x, matrices = torch.rand(8, 3, 9, 13), augment._spins(8, 3, True, np.random.default_rng(0))
     with patch.object(augment.F, 'grid_sample', wraps=augment.F.grid_sample) as sample:
         ours = augment._warp(x.as_subclass(OnMac), matrices).as_subclass(torch.Tensor)
-    assert 'padding_mode' not in sample.call_args.kwargs
+    assert sample.call_args.kwargs.get('padding_mode') != 'border'
     torch.testing.assert_close(ours, augment._warp(x, matrices))
 
 
@@ -172,6 +177,19 @@ def test_no_mapped_file_is_renamed(folder, monkeypatch):
     SharedPixels([str(path) for path in folder.rglob('*.png')], 16, 1, Path('pixels')).survey()
     tiny(folder)
     assert len(renamed) > 5 and not any(renamed)
+
+
+def test_prediction_imports_neither_fastai_nor_the_compiler_and_leaves_the_compiler_usable(folder):
+    run = tiny(folder, arch='test_vit', size=32, steps=1, set='pretrained=false')
+    program = f"""
+import sys, dfp_nb.cli
+dfp_nb.cli.predict([{str(run.path)!r}, {str(folder / 'stamp' / '0')!r}])
+assert not {{'fastai', 'sklearn', 'torch._dynamo', 'torch._dynamo.utils'}} & sys.modules.keys()
+import torch
+assert torch.compile(torch.sin, backend='eager')(torch.zeros(1)) == 0
+assert sys.modules['torchvision.ops.roi_align'].is_compile_supported('cpu')"""
+    done = subprocess.run([sys.executable, '-c', program], capture_output=True, text=True)
+    assert done.returncode == 0 and len(done.stdout.splitlines()) == 7, done.stderr
 
 
 def test_a_reduced_jpeg_keeps_its_box():

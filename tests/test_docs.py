@@ -9,6 +9,7 @@ import subprocess
 import sys
 from contextlib import redirect_stdout
 from importlib import import_module
+from itertools import product
 from pathlib import Path
 
 import pandas as pd
@@ -81,6 +82,9 @@ def their_files(folder):
             shutil.copytree(folder / style, f'{root}/{domain}')
     shutil.copytree('PACS', 'DATA_DIR/PACS')
     shutil.copytree(folder / 'stamp', 'new_photos')
+    for style, places in {'chalk': 'blood/a', 'ink': 'blood/b', 'neon': 'blood/c', 'stamp': 'fifth later'}.items():
+        for place, (label, cell) in product(places.split(), enumerate(['eosinophil', 'lymphocyte', 'monocyte'])):
+            shutil.copytree(folder / style / str(label), f'{place}/{cell}')
     sites = {'chalk': 'north', 'ink': 'south', 'neon': 'east', 'stamp': 'fifth'}
     table = pd.DataFrame({'path': path, 'label': path.parent.name, 'hospital': sites[path.parent.parent.name],
                           'patient': f'p{number // 2}'} for number, path in enumerate(sorted(folder.rglob('*.png'))))

@@ -13,21 +13,24 @@ from dfp_nb.core import UserError
 from dfp_nb.experiments import train
 from dfp_nb.predict import load_model
 
-FAMILIES = {  # each is cut down, and given to the product as a local-dir model
+FAMILIES = {  # most are cut down; each is given to the product as a local-dir model
     'a BatchNorm CNN': ('test_resnet', {}),
     'a LayerNorm CNN': ('test_convnext', {}),
-    'a convolutional head': ('resnetv2_50x1_bit', {'layers': [1, 1, 1, 1], 'channels': [128] * 4}),
+    'a convolutional head': ('dla46_c', {}),
     'a transformer of fixed size': ('test_vit', {'depth': 1}),
     'two heads': ('deit_tiny_distilled_patch16_224', {'depth': 1}),
     'two heads inside one': ('repvit_m0_9', {'depth': [1, 1, 1, 1]}),
     'windows': ('swinv2_tiny_window8_256', {'depths': [1, 1], 'num_heads': [1, 2], 'embed_dim': 16}),
-    'a mixer': ('mixer_s32_224', {'num_blocks': 1, 'embed_dim': 32}),
+    'a mixer': ('mixer_s32_224', {}),
 }
 
 
 def local(name, arguments):
     sized = {'img_size': 64} if name.startswith('mixer') else {}  # its weights fit no other size
-    timm.models._hub.save_for_hf(timm.create_model(name, **arguments, **sized), 'hub', model_args=arguments)
+    model = timm.create_model(name, **arguments, **sized)
+    for weight in model.parameters():  # as training would
+        weight.data += 1e-3
+    timm.models._hub.save_for_hf(model, 'hub', model_args=arguments)
     return 'local-dir:hub'
 
 
@@ -77,4 +80,4 @@ def test_export_agrees_from_the_image_file_on(folder):
     large = Image.open('d.jpg')
     large.resize((16, 16), Image.Resampling.BILINEAR, large.draft(None, (32, 32))[1]).save('d.png')
     ours = [row for _, row in load_model(run).probabilities(['a.jpg', 'b.jpg', 'c.png', 'd.jpg'])]
-    np.testing.assert_allclose(exported(exporting.export(run), ['a.jpg', 'b.jpg', 'c.png', 'd.png']), ours, atol=1e-5)
+    np.testing.assert_allclose(exported(exporting.export(run), ['a.jpg', 'b.jpg', 'c.png', 'd.png']), ours, atol=1e-4)

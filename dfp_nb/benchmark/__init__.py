@@ -82,7 +82,7 @@ def _apart(function: Callable[..., float], *arguments: object) -> tuple[float, f
     seconds, on_gpu = map(float, lines[-1].split())
     return seconds, on_gpu or peak
 
-# %% ../../nbs/08_commands/03_benchmark.ipynb #ee778e8c
+# %% ../../nbs/08_commands/03_benchmark.ipynb #0042686f
 def _steps(bench: _Bench) -> Iterator[dict[str, Any]]:
     "Training steps: ResNet-18, 224 px, 32 images from each source domain, frozen BatchNorm"
     case = bench.case(bench.data, bs=32, steps=3)
@@ -90,7 +90,7 @@ def _steps(bench: _Bench) -> Iterator[dict[str, Any]]:
              'DFP in a stock Learner, float32': _apart(stock_step, case)}
     found |= {f'dfp-train {method}, {precision}': _apart(step, case, method, f'precision={precision}')
               for precision in dict.fromkeys(['float32', pick_precision('auto', pick_device())])
-              for method in ('erm', 'dfp')}
+              for method in ('erm', 'dfp', 'ldat')}
     (erm, _), (literal, most) = found['plain ERM'], found['literal DFP']
     for name, (seconds, peak) in found.items():
         yield {'Case': name, 'Images/s': case.images / seconds, 'Over plain ERM': erm / seconds,
@@ -140,19 +140,23 @@ def _scale(bench: _Bench) -> Iterator[dict[str, Any]]:
             seconds, peak, _ = _run(name, *arguments)
             yield {'Command': name, 'Images': f'{count:,}', 'Seconds': seconds, 'Peak GB': peak}
 
-# %% ../../nbs/08_commands/03_benchmark.ipynb #e46178ff
+# %% ../../nbs/08_commands/03_benchmark.ipynb #c99c62cf
 def _commands(bench: _Bench) -> Iterator[dict[str, Any]]:
     "Each command's start, and a small job: the built-in digits, 20 steps"
     run, swept, digits = bench.scratch / 'digits', bench.scratch / 'sweep', locate('digits')
     jobs: dict[str, list[object] | None] = {
         'dfp-train': ['--steps', 20, '--out', run], 'dfp-predict': [run, digits], 'dfp-evaluate': [run, digits],
+        'dfp-predict, one image': [run, min(digits.rglob('*.png'))], 'dfp-adapt': [run, digits / 'stamp'],
+        'dfp-threshold': [run, '--positive', 8], 'dfp-card': [run],
         'dfp-export': [run] if find_spec('onnxscript') else None, 'dfp-inspect': [], 'dfp-inspect --shift': [],
         'dfp-sweep': ['--trials', 1, '--steps', 20, '--out', swept], 'dfp-report': [swept],
         'dfp-report --format html': [run], 'dfp-deploy': ['--steps', 20, '--out', bench.scratch / 'deployed'],
         'dfp-cache': [], 'dfp-benchmark': None}
+    torch_alone = _run(Path(sys.executable).name, '-c', 'import torch')[0]
     for name, job in jobs.items():
-        yield {'Command': name, '--help, s': None if ' ' in name else _run(name, '--help')[0],
-               'Job, s': None if job is None or bench.quick else _run(*name.split(), *job)[0]}
+        seconds = None if job is None or bench.quick else _run(*name.partition(',')[0].split(), *job)[0]
+        yield {'Command': name, '--help, s': None if ' ' in name else _run(name, '--help')[0], 'Job, s': seconds,
+               'In imports of torch': seconds and seconds / torch_alone}
 
 # %% ../../nbs/08_commands/03_benchmark.ipynb #8b705c89
 def _deploy(bench: _Bench) -> Iterator[dict[str, Any]]:

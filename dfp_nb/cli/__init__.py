@@ -57,7 +57,7 @@ def _rows(model: Any, paths: list[str], per_patient: bool, unread: list[Any]) ->
 def _cell(value: Any) -> Any:
     return f'{value:.6f}'.replace('nan', '') if isinstance(value, float) else value
 
-# %% ../../nbs/08_commands/06_cli.ipynb #766df017
+# %% ../../nbs/08_commands/06_cli.ipynb #b650ecc4
 def predict(argv: Sequence[str] | None = None) -> None:
     "The `dfp-predict` command."
     parser = Parser('dfp-predict', 'predict.load_model', 'Label images, and print CSV: path,label,confidence.')
@@ -67,7 +67,7 @@ def predict(argv: Sequence[str] | None = None) -> None:
     parser.add_argument('--flags', action='store_true', help='add a column that marks images unlike the training data')
     parser.add_argument('--per-patient', action='store_true', help='print one row for each patient')
     parser.add_argument('--group', metavar='COLUMN', help="the table's column of patients; by default the run's own")
-    with command(parser, argv) as call:
+    with command(parser, argv, lean=True) as call:
         from dfp_nb.predict import NO_FLAGS, require_read
         paths, every_class, flags, per_patient, group = (call.keywords.pop(name, None) for name in (
             'paths', 'probabilities', 'flags', 'per_patient', 'group'))

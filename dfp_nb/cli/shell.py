@@ -104,9 +104,10 @@ def ending(error: BaseException, trains: bool) -> tuple[int, str] | None:
         return 1, gpu_failure(error).message
     return (1, f'{error}. Fix that, and run the command again.') if isinstance(error, OSError) else None
 
-# %% ../../nbs/08_commands/05_shell.ipynb #da99389a
+# %% ../../nbs/08_commands/05_shell.ipynb #05a1ff3b
 @contextmanager
-def command(parser: Parser, argv: Sequence[str] | None, trains: bool = False) -> Iterator[partial[Any]]:
+def command(parser: Parser, argv: Sequence[str] | None, trains: bool = False,
+            lean: bool = False) -> Iterator[partial[Any]]:
     "Give a command its function with the options filled in, and end it with the right message and exit status."
     options = parser.options(argv)
     progress: Any = Outlet(sys.stderr)
@@ -115,7 +116,7 @@ def command(parser: Parser, argv: Sequence[str] | None, trains: bool = False) ->
         warnings.simplefilter('ignore', FutureWarning)  # meant for the makers of our dependencies
         try:
             with interruptible(), outlets():
-                yield partial(getattr(import_quickly(parser.module), parser.function), **options)
+                yield partial(getattr(import_quickly(parser.module, lean), parser.function), **options)
         except (Exception, KeyboardInterrupt) as error:
             if end := ending(error, trains):
                 parser.exit(end[0], f'{parser.prog}: {end[1]}\n')

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Rows', 'Names', 'Complain', 'Data', 'read_text', 'readings', 'find_header', 'refuse', 'read_sheet', 'as_file']
 
-# %% ../../nbs/01_data/04_sheets.ipynb #41a07f7d
+# %% ../../nbs/01_data/04_sheets.ipynb #52e1c96c
 import csv
 import io
 import os
@@ -15,6 +15,7 @@ from functools import cache
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
+from typing import TypeAlias
 
 import pandas as pd
 from PIL import Image, ImageOps
@@ -152,8 +153,8 @@ def read_sheet(
 def _quote(rows: pd.DataFrame) -> str:
     return listing(map(tuple, rows.to_numpy()), 3)
 
-# %% ../../nbs/01_data/04_sheets.ipynb #cf6e0158
-Data = str | Path | pd.DataFrame
+# %% ../../nbs/01_data/04_sheets.ipynb #62b5859a
+Data: TypeAlias = str | Path | pd.DataFrame
 
 
 @cache

@@ -82,15 +82,15 @@ def set_head(model: nn.Module, weight: Tensor, bias: Tensor) -> None:
     for layer, own in zip(layers, weight.split([layer.in_features for layer in layers], 1), strict=True):
         layer.load_state_dict({'weight': own * len(layers), 'bias': bias}, strict=False)
 
-# %% ../../nbs/02_models/01_backbones.ipynb #9b2bb089
+# %% ../../nbs/02_models/01_backbones.ipynb #4c0f59a4
 class LinearHead(nn.Module):
     "An `nn.Linear` in place of the convolution `conv` of one pixel."
 
     def __init__(self, conv: nn.Conv2d):
         super().__init__()
         self.linear = nn.utils.skip_init(nn.Linear, conv.in_channels, conv.out_channels, conv.bias is not None)
-        self.register_state_dict_post_hook(_as_convolution)
-        self.register_load_state_dict_pre_hook(_as_linear)
+        self.register_state_dict_post_hook(_as_convolution)  # type: ignore[no-untyped-call,unused-ignore]
+        self.register_load_state_dict_pre_hook(_as_linear)  # type: ignore[no-untyped-call,unused-ignore]
         self.load_state_dict(conv.state_dict())
 
     def forward(self, x: Tensor) -> Tensor:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Folding', 'find_pairs']
 
-# %% ../../nbs/02_models/06_folding.ipynb #43d7fbaf
+# %% ../../nbs/02_models/06_folding.ipynb #79aeb8ea
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from .hooks import evaluating, replaced, watch
-from .winograd import convolve
+from .winograd import pays, transformed, winograd
 
 # %% ../../nbs/02_models/06_folding.ipynb #99b45a1d
 def _fold(conv: nn.Conv2d, norm: nn.BatchNorm2d) -> tuple[Tensor, Tensor]:
@@ -24,7 +24,12 @@ def _fold(conv: nn.Conv2d, norm: nn.BatchNorm2d) -> tuple[Tensor, Tensor]:
     shift = -norm.running_mean if conv.bias is None else conv.bias - norm.running_mean
     return conv.weight * gain.view(-1, 1, 1, 1), norm.bias + gain * shift
 
-# %% ../../nbs/02_models/06_folding.ipynb #2040e8df
+# %% ../../nbs/02_models/06_folding.ipynb #073c1e30
+def _hold(made: Tensor) -> tuple[Tensor, Tensor]:
+    "`made`, and a stand-in for it that collects gradients."
+    return made, made.detach().requires_grad_(made.requires_grad)
+
+
 class Folding:
     "Folds each of `pairs` whose BatchNorm is in evaluation mode."
 
@@ -32,16 +37,24 @@ class Folding:
         self.pairs = pairs
         self.held: dict[nn.Module, list[Tensor]] = {}
         self.links: list[tuple[Tensor, Tensor]] = []
+        self.filters: dict[nn.Module, tuple[Tensor, Tensor]] = {}  # the held weights, transformed for `winograd`
 
     def _convolve(self, conv: nn.Conv2d, norm: nn.BatchNorm2d, x: Tensor) -> Tensor:
-        return convolve(conv, x, *(self.held.get(conv) or _fold(conv, norm)))
+        weight, bias = self.held.get(conv) or _fold(conv, norm)
+        if not pays(conv, x, reused=conv in self.held):
+            out: Tensor = conv._conv_forward(x, weight, bias)
+            return out
+        if conv in self.held and conv not in self.filters:
+            with torch.set_grad_enabled(weight.requires_grad):
+                self.filters[conv] = _hold(transformed(weight))
+        return winograd(x, self.filters[conv][1] if conv in self.held else transformed(weight), bias)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         "Inside the block, each convolution does its BatchNorm's work."
         with ExitStack() as stack:
-            stack.callback(self.held.clear)
-            stack.callback(self.links.clear)
+            for kept in self.held, self.links, self.filters:
+                stack.callback(kept.clear)
             for conv, norm in self.pairs:
                 if not norm.training and 'forward' not in vars(conv):
                     stack.enter_context(replaced(conv, 'forward', partial(self._convolve, conv, norm)))
@@ -52,15 +65,14 @@ class Folding:
         "Fold once for all passes in the block."
         for conv, norm in self.pairs:
             if not norm.training:
-                folded = _fold(conv, norm)
-                self.held[conv] = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in folded]
-                self.links += zip(folded, self.held[conv], strict=True)
+                self.links += (links := list(map(_hold, _fold(conv, norm))))
+                self.held[conv] = [held for _, held in links]
 
     def settle(self) -> None:
         "Pass the gradients of the held weights on to the parameters."
-        used = [(folded, held.grad) for folded, held in self.links if held.grad is not None]
-        if used:
-            torch.autograd.backward([folded for folded, _ in used], [gradient for _, gradient in used])
+        for links in self.filters.values(), self.links:
+            if used := [(made, held.grad) for made, held in links if held.grad is not None]:
+                torch.autograd.backward([made for made, _ in used], [gradient for _, gradient in used])
 
 # %% ../../nbs/02_models/06_folding.ipynb #ccd0d4e7
 def find_pairs(model: nn.Module, x: Tensor) -> list[tuple[nn.Conv2d, nn.BatchNorm2d]]:
