@@ -86,7 +86,7 @@ def plot_coverage(table: pd.DataFrame) -> Figure:
             [lines[site]] = axis.plot(*coverage(rows, levels.tolist(), abstain).to_numpy().T)
     return _named(figure, lines)
 
-# %% ../nbs/07_using/07_card.ipynb #0d7a6595
+# %% ../nbs/07_using/07_card.ipynb #a0eb4591
 def _curves(run: Run, table: pd.DataFrame) -> Iterator[Section]:
     classes, calibration = run.config['classes'], Calibration.of(run.summary)
     shown = table.y.value_counts(ascending=True).index[:4 if len(classes) > 2 else 1].tolist()
@@ -97,7 +97,7 @@ def _curves(run: Run, table: pd.DataFrame) -> Iterator[Section]:
         yield Section('Operating point', [*threshold_text(point), note], threshold_rows(point))
     if patients := patient_scores(table, classes, calibration):
         yield Section('Patients', ['One prediction for each patient, from the mean over their images.'],
-                      metric_rows(patients, unit='patients'))
+                      list(zip(*metric_rows(patients, unit='patients'), strict=True)))
     for number in shown:
         figure = plot_roc(table, calibration, number, bool(point))
         yield Section(f'ROC and precision-recall curves: {classes[number]}',
@@ -149,17 +149,17 @@ _LIMITS = ['The scores hold for sites like the held-out ones. Check the model on
 def _anonymous(remarks: Sequence[str]) -> list[str]:
     return [re.sub(r'share a group \(.*\) or', 'share a group or', remark, flags=re.DOTALL) for remark in remarks]
 
-# %% ../nbs/07_using/07_card.ipynb #1d77c657
+# %% ../nbs/07_using/07_card.ipynb #194e6482
 def card(
     run: str | os.PathLike[str],  # a folder that dfp-deploy, dfp-adapt or dfp-train wrote
 ) -> str:
     "A model card as one HTML page, with none of your images, patients or paths."
     with reading(run := Run(run)):
         remarks, table, estimate = run.summary['remarks'], held_out(run), estimate_section(run)
-        estimate.paragraphs = [each for each in _anonymous(estimate.paragraphs) if each not in _anonymous(remarks)]
+        estimate.paragraphs, estimate.table = estimate.paragraphs[:3], list(zip(*estimate.table, strict=True))
         absent = ['The run stores no held-out predictions, so this card has no curves.'] * (table is None)
         grouped = ['The data named no patients, so images of one patient may have been counted as independent.']
         grouped *= table is not None and 'group' not in table
-        sections = [_data(run), _method(run), estimate, *([] if table is None else _curves(run, table)),
+        sections = [estimate, _data(run), _method(run), *([] if table is None else _curves(run, table)),
                     Section('Limits', [*_anonymous(remarks), *absent, *grouped, *_LIMITS])]
         return as_html(sections, f'Model card: {run.config["data"]}')

@@ -178,7 +178,7 @@ def _load(arch: str, arguments: dict[str, Any], weights: str | None) -> nn.Modul
     require(not absent, f'its weights lack {listing(absent, 2)}')
     return model
 
-# %% ../../nbs/02_models/01_backbones.ipynb #cd87eed1
+# %% ../../nbs/02_models/01_backbones.ipynb #ac12f511
 def _check_size(model: nn.Module, arch: str, size: int) -> None:
     try:
         with torch.no_grad():
@@ -195,10 +195,12 @@ def _build(arch: str, arguments: dict[str, Any], blank: bool) -> nn.Module:
 class _NoDraws(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
         if getattr(function, '__name__', '') in ('uniform_', 'normal_', 'kaiming_uniform_', 'erfinv_'):
-            return arguments[0] if arguments else options['tensor']
+            tensor = arguments[0] if arguments else options['tensor']
+            tensor.data.zero_()  # torch draws again until every value is in range, so they must be
+            return tensor
         return function(*arguments, **options or {})
 
-# %% ../../nbs/02_models/01_backbones.ipynb #89338b4f
+# %% ../../nbs/02_models/01_backbones.ipynb #793bb374
 def create_model(
     arch: str,  # a timm name, `hf-hub:OWNER/MODEL`, `local-dir:FOLDER`, `small_cnn`, `mnist_cnn` or `mnist_mlp`
     n_classes: int,
@@ -206,7 +208,7 @@ def create_model(
     pretrained: bool = False,  # download and load the backbone's weights
     weights: str | None = None,  # a file to load them from, in place of the download
     arguments: dict[str, Any] | None = None,  # for timm, as a run recorded them
-    blank: bool = False,  # leave the weights undefined, for a caller that loads them all
+    blank: bool = False,  # draw no weights, for a caller that loads them all
 ) -> nn.Module:
     "A classifier of `size` by `size` images."
     if arch in SMALL_NETWORKS:

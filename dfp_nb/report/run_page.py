@@ -34,17 +34,17 @@ def no_estimate(run: Run) -> str:
     return ('There is no estimate for a new site, because no domain was held out. '
             'To get one, run dfp-deploy on the same data, with a new --out.')
 
-# %% ../../nbs/06_experiments/25_run_page.ipynb #0163ceea
+# %% ../../nbs/06_experiments/25_run_page.ipynb #33b05095
 def estimate_section(run: Run) -> Section:
     "What to expect of `run` at a new site."
     title, estimate = 'Estimate for a new site', run.estimate
     adapted = run.config.get('adapted', {}).get('about')
     if estimate:
         domains, remarks = estimate['domains'], estimate['remarks']
-        basis = 'This model trained on every site. Each row scores a model trained in the same way without that site.'
+        basis = 'This model trained on every site. Each site is scored by a model trained in the same way without it.'
     elif run.finished and run.summary['test_metrics']:
         domains, remarks = run.summary['test_metrics'], run.summary['remarks']
-        basis = 'Each row scores this model on a domain that it never saw.'
+        basis = 'These are the scores of this model on domains that it never saw.'
     else:
         return Section(title, [no_estimate(run)])
     mean, worst = over_domains(domains).values()
