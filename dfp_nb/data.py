@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Portable', 'load_image', 'PixelDL', 'BalancedDL', 'loaders', 'domain_dls', 'with_domains', 'DomainLabels']
 
-# %% ../nbs/01_data/14_loaders.ipynb #eef851f3
+# %% ../nbs/01_data/14_loaders.ipynb #6886438a
 import pickle
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -28,12 +28,13 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch.utils.data import get_worker_info
 
-from .augment import Augmentation, fixed_views, send
+from .augment import Augmentation, fixed_views
 from .core import ahead, require
 from .datasets import named
 from .inputs.depth import read_image
 from .inputs.domains import DomainDL, DomainLabels, with_domains  # noqa: F401
 from .inputs.images import decode, to_bytes
+from .inputs.pixels import send
 from .inputs.sampling import balanced_rows
 from .inputs.sheets import Data, as_file
 from .splits import DomainData, prepare

@@ -12,7 +12,7 @@ from torch import nn
 from dfp_nb.callbacks import ATCallback, LDATCallback, MATCallback, UATCallback
 from dfp_nb.core import UserError
 from dfp_nb.data import domain_dls
-from dfp_nb.models import tuned
+from dfp_nb.models import devices
 from dfp_nb.models.tuned import TunedLearner
 
 KINDS = [ATCallback, UATCallback, MATCallback, LDATCallback]
@@ -62,7 +62,7 @@ def plain_delta(kind, state, loss_at, eps, step):
 @pytest.mark.parametrize('learner', [Learner, TunedLearner])
 @pytest.mark.parametrize('kind', KINDS)
 def test_one_step_is_the_plain_step(monkeypatch, kind, learner):
-    monkeypatch.setattr(tuned, 'CHUNK_PIXELS', 2 * 14 * 20)
+    monkeypatch.setattr(devices, 'CHUNK_PIXELS', 2 * 14 * 20)
     model, (x, y, domain), callback = network(), uneven(), make(kind, eps=0.8, step_size=0.5)
     learn = plain_learner(model, (x, y, domain), callback, kind=learner)
     learn.precision = 'float32'

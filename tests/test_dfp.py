@@ -15,8 +15,8 @@ from torch import nn
 from dfp_nb.benchmark.baselines import dfp_step, literal_sigmas
 from dfp_nb.callbacks import DFPCallback, RandomNoiseCallback
 from dfp_nb.core import UserError
-from dfp_nb.models import tuned
-from dfp_nb.models.tuned import TunedLearner
+from dfp_nb.models import devices
+from dfp_nb.models.tuned import TunedLearner, training_norms
 
 
 def small_resnet():
@@ -24,7 +24,7 @@ def small_resnet():
     model = nn.Sequential(nn.Conv2d(3, 8, 3, 2), nn.BatchNorm2d(8), nn.ReLU(inplace=True),
                           torchvision.models.resnet.BasicBlock(8, 8), nn.AdaptiveAvgPool2d(1), nn.Flatten(),
                           nn.Linear(8, 4))
-    for norm in tuned.training_norms(model):
+    for norm in training_norms(model):
         norm.running_mean.normal_(0, 0.1)
         norm.running_var.uniform_(0.5, 1.5)
     return model
@@ -68,7 +68,7 @@ def test_noise_and_update_are_those_of_algorithm_1(scale, p, where):
 
 
 def test_the_tuned_path_takes_the_literal_step(monkeypatch):
-    monkeypatch.setattr(tuned, 'CHUNK_PIXELS', 3 * 32 * 32)
+    monkeypatch.setattr(devices, 'CHUNK_PIXELS', 3 * 32 * 32)
     model, (x, y, domain) = small_resnet(), batch(7)
     literal, dfp, losses = deepcopy(model).eval(), Listening(eps=0.3, detach=False, n_domains=3), []
     learn = plain_learner(model, (x, y, domain), dfp, on('after_batch', lambda learn: losses.append(learn.loss.item())),
@@ -101,7 +101,7 @@ def test_bfloat16_takes_nearly_the_float32_step():
 @pytest.mark.parametrize('callback, freeze_bn', [(DFPCallback(scale='batch'), True), (DFPCallback(), False),
                                                  (Callback(after_loss=lambda self: None), True)])
 def test_a_batch_stays_whole_where_chunks_would_change_the_step(monkeypatch, callback, freeze_bn):
-    monkeypatch.setattr(tuned, 'CHUNK_PIXELS', 32 * 32)
+    monkeypatch.setattr(devices, 'CHUNK_PIXELS', 32 * 32)
     sizes = []
     plain_learner(small_resnet(), batch(), callback, on('after_pred', lambda learn: sizes.append(len(learn.pred))),
                   kind=TunedLearner, freeze_bn=freeze_bn).fit(1)

@@ -30,8 +30,9 @@ def test_the_saved_model_is_the_selected_checkpoint(folder):
     assert weights(run) == weights(tiny(folder, 'short', steps=best['step'], set='warmup=3'))
     right = [Path(path).parent.name == label for path, label, _ in load_model(run).predict(folder / 'stamp')]
     assert sum(right) / len(right) == pytest.approx(run.summary['test_acc']['stamp'])
-    assert sorted(contents(run)) == ['config.json', 'mistakes.json', 'model.safetensors', 'results.jsonl',
-                                     'seen.json', 'seen.safetensors', 'summary.json']
+    assert sorted(contents(run)) == ['config.json', 'familiar.safetensors', 'mistakes.json', 'model.safetensors',
+                                     'predictions.parquet', 'results.jsonl', 'seen.json',
+                                     'seen.safetensors', 'summary.json']
 
 
 @pytest.mark.parametrize('arch, recipe', [('resnet10t', 'paper'), ('test_vit', 'default')])

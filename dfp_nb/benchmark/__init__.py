@@ -96,14 +96,20 @@ def _steps(bench: _Bench) -> Iterator[dict[str, Any]]:
         yield {'Case': name, 'Images/s': case.images / seconds, 'Over plain ERM': erm / seconds,
                'Over literal DFP': literal / seconds, 'Peak GB': peak, "Of literal DFP's peak": peak / most}
 
-# %% ../../nbs/08_commands/03_benchmark.ipynb #06346cd7
+# %% ../../nbs/08_commands/03_benchmark.ipynb #c1915766
 def _runs(bench: _Bench) -> Iterator[dict[str, Any]]:
-    "A whole ERM run (400 images and 12 steps, a 25th of 300 steps on PACS), and labelling files: ResNet-18, 224 px"
-    run, few = str(bench.scratch / 'whole'), bench.case(bench.few, bs=32, steps=12)
+    "A whole ERM run (400 images and 12 steps, a 25th of 300 steps on PACS): ResNet-18, 224 px"
+    plain, ours = whole_runs(bench.case(bench.few, bs=32, steps=12), str(bench.scratch / 'whole'))
+    yield {'Case': 'Whole run, s', 'Plain': plain, 'Ours': ours, 'Ratio': plain / ours}
+
+# %% ../../nbs/08_commands/03_benchmark.ipynb #459a3e20
+def _labelling(bench: _Bench) -> Iterator[dict[str, Any]]:
+    "Labelling files, in milliseconds an image: ResNet-18, 224 px"
+    run, few = str(bench.scratch / 'labeller'), bench.case(bench.few, bs=1)
     large = bench.case(_make_photos(bench.scratch / 'large', 28, *((400, 300) if bench.quick else (4000, 3000))))
-    found = {'Whole run, s': whole_runs(few, run), 'Labelling, ms an image': labelling(few, run),
-             'Labelling 12-megapixel JPEGs, ms an image': labelling(large, run)}
-    for name, (plain, ours) in found.items():
+    few.train('erm', '', steps=1, out=run)
+    for name, case in {'400 of the images': few, '12-megapixel JPEGs': large}.items():
+        plain, ours = labelling(case, run)
         yield {'Case': name, 'Plain': plain, 'Ours': ours, 'Ratio': plain / ours}
 
 # %% ../../nbs/08_commands/03_benchmark.ipynb #b8860fd3
@@ -175,13 +181,14 @@ def _deploy(bench: _Bench) -> Iterator[dict[str, Any]]:
         yield {'Case': name, 'Accuracy': 100 * scores['accuracy'], 'Balanced': 100 * scores['balanced_accuracy'],
                'Seconds': took, "Of the probe's time": took / seconds, 'Peak GB': most}
 
-# %% ../../nbs/08_commands/03_benchmark.ipynb #dd531c0e
-_PARTS = {part.__name__[1:]: part for part in (_steps, _runs, _backbones, _methods, _scale, _commands, _deploy)}
+# %% ../../nbs/08_commands/03_benchmark.ipynb #0f54b7d4
+_PARTS = {part.__name__[1:]: part
+          for part in (_steps, _runs, _labelling, _backbones, _methods, _scale, _commands, _deploy)}
 
 
 def benchmark(
     data: str | Path | None = None,  # a folder or a table of images to train on; by default, made-up JPEGs
-    parts: str = 'steps,runs,backbones,methods,scale,commands',  # the tables to make; deploy is one more
+    parts: str = 'steps,runs,labelling,backbones,methods,scale,commands',  # the tables to make; deploy is one more
     quick: bool = False,  # use tiny cases, only to check that everything runs
 ) -> Iterator[str]:
     "Time every method and command against plain PyTorch, and give Markdown tables, one at a time."

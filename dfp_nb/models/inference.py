@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Views', 'over_views', 'Outputs', 'infer', 'inference_batch']
 
-# %% ../../nbs/02_models/08_inference.ipynb #34f1a92e
+# %% ../../nbs/02_models/08_inference.ipynb #22bdc020
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -14,8 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..augment import send
 from ..core import ahead
+from ..inputs.pixels import send
 from . import classifiers
 from .devices import CHUNK_PIXELS, Precision, autocast, channels_last, chunk_slices
 from .folding import Folding, find_pairs
