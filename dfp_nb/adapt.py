@@ -115,14 +115,15 @@ def _without_labels(run: Run, model: Classifier, data: Any) -> Change:
     estimate = {'domains': scores, **over_domains(scores), 'remarks': []} if scores else None
     return Change(weight, bias - shift, own, features, pd.DataFrame(), held_out(run), estimate, about)
 
-# %% ../nbs/07_using/06_adapt.ipynb #5a7e6335
+# %% ../nbs/07_using/06_adapt.ipynb #4b8a8d1e
 def _site(run: Run, model: Classifier, data: Data) -> tuple[Any, pd.DataFrame, list[str]]:
     scorer, rows, remarks = labelled_images(run, model, data)
     require(rows.domain.nunique() == 1, f'The data holds several sites ({listing(rows.domain.unique(), 4)}). '
                                         'Give the images of one, as class/image folders or in a table.')
     require(not rows.seen.all(), 'The model was trained on all of these images. Give new ones.')
     remarks += [f'{rows.seen.sum()} images were used in training, and are left out.'] * bool(rows.seen.any())
-    if absent := [name for number, name in enumerate(model.classes) if number not in set(rows.y[~rows.seen])]:
+    present = set(rows.y[~rows.seen])
+    if absent := [name for number, name in enumerate(model.classes) if number not in present]:
         remarks.append(f'The site gave no image of {listing(absent)}, so the scores say nothing of that.')
     return scorer, rows[~rows.seen].assign(family=families), remarks
 
